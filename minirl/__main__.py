@@ -1,0 +1,3 @@
+from minirl.cli import main
+
+main()

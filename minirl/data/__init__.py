@@ -1,0 +1,1 @@
+"""Text to tokens to micro-batches. Knows nothing of ranks."""

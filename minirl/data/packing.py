@@ -1,0 +1,110 @@
+"""Episodes become micro-batches: dealt to ranks under a token budget, then packed with no padding.
+
+A group's prompt is packed once, all but its last token. Each episode then brings that token and its
+completion, all but the last. So every completion token is predicted from a row of its own episode.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minirl.data.episode import Episode, by_group
+
+KEYS_PER_TOKEN = 4  # each completion attends to the prompt again, so keys have a budget too
+
+
+@dataclass
+class MicroBatch:
+    episodes: list[Episode]
+    groups: list[tuple[int, list[int]]]
+    """The length of each group's prefix, and of its episodes' own parts."""
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T]
+    rows: Tensor  # [N]: the packed tokens from which a sampled token is predicted
+    targets: Tensor  # [N]: those sampled tokens
+    sampler_logprobs: Tensor  # [N]
+
+    def per_token(self, values: Sequence[float]) -> Tensor:
+        """A value for each episode, repeated for its sampled tokens: [N]."""
+        counts = [len(episode.logprobs) for episode in self.episodes]
+        return torch.from_numpy(np.repeat(np.array(values, np.float32), counts)).to(self.tokens.device)
+
+
+def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:
+    groups = by_group(episodes)
+    tokens, positions, rows, targets, logprobs = [], [], [], [], []
+    end = 0
+    for group in groups:
+        prompt = np.array(group[0].prompt_ids)
+        shared = len(prompt) - 1
+        tokens.append(prompt[:-1])
+        positions.append(np.arange(shared))
+        end += shared
+        for episode in group:
+            completion, sampled = np.array(episode.completion_ids), np.flatnonzero(episode.sampled)
+            tokens += [prompt[-1:], completion[:-1]]
+            positions.append(shared + np.arange(len(completion)))
+            rows.append(end + sampled)
+            targets.append(completion[sampled])
+            logprobs.append(np.array(episode.logprobs, np.float32))
+            end += len(completion)
+    return MicroBatch(
+        [episode for group in groups for episode in group],
+        [(len(group[0].prompt_ids) - 1, [len(episode.completion_ids) for episode in group]) for group in groups],
+        *(torch.from_numpy(np.concatenate(parts)).to(device) for parts in (tokens, positions, rows, targets, logprobs)),
+    )
+
+
+def filler() -> Episode:
+    """Work for a rank that has none, since it must still join every collective. Its advantage is None."""
+    return Episode(0, 0, prompt_ids=[0, 0], completion_ids=[0] * 3, sampled=[True] * 3, logprobs=[0.0] * 3)
+
+
+@dataclass
+class _Load:
+    episodes: list[Episode] = field(default_factory=list)
+    tokens: int = 0
+    keys: int = 0
+
+    def takes(self, tokens: int, keys: int, budget: int) -> bool:
+        return self.tokens + tokens <= budget and self.keys + keys <= KEYS_PER_TOKEN * budget
+
+    def add(self, episodes: list[Episode], tokens: int, keys: int) -> None:
+        self.episodes += episodes
+        self.tokens += tokens
+        self.keys += keys
+
+
+def deal(episodes: Sequence[Episode], ranks: int, budget: int) -> list[list[list[Episode]]]:
+    """The episodes of each micro-batch of each rank. All ranks get as many, at least one, some maybe empty.
+
+    A group over the budget is split, and an episode over it goes alone.
+    """
+    groups = by_group(episodes)
+    parts = math.ceil(ranks / max(len(groups), 1))  # with fewer groups than ranks, split them to share the work
+    pieces = [piece for group in groups for piece in _split(group, math.ceil(len(group) / parts), budget)]
+    rounds = max(1, math.ceil(sum(min(piece.tokens, budget) for piece in pieces) / (ranks * budget)))
+    loads = [_Load() for _ in range(rounds * ranks)]
+    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
+        roomy = [load for load in loads if not load.episodes or load.takes(piece.tokens, piece.keys, budget)]
+        if not roomy:
+            roomy = [_Load() for _ in range(ranks)]
+            loads += roomy
+        min(roomy, key=lambda load: load.tokens).add(piece.episodes, piece.tokens, piece.keys)
+    loads.sort(key=lambda load: -load.tokens)  # ranks wait for each other, so like sizes run side by side
+    return [[load.episodes for load in loads[rank::ranks]] for rank in range(ranks)]
+
+
+def _split(group: list[Episode], most_episodes: int, budget: int) -> list[_Load]:
+    shared = len(group[0].prompt_ids) - 1
+    pieces: list[_Load] = []
+    for episode in group:
+        own = len(episode.completion_ids)
+        if not pieces or len(pieces[-1].episodes) == most_episodes or not pieces[-1].takes(own, shared + own, budget):
+            pieces.append(_Load(tokens=shared, keys=shared))
+        pieces[-1].add([episode], own, shared + own)
+    return pieces

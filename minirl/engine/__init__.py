@@ -1,0 +1,1 @@
+"""Ranks, sharding and updates. The only part that imports `torch.distributed`."""

@@ -1,0 +1,102 @@
+"""A model sharded over the ranks by FSDP2, which gathers and reduces only as a `Schedule` says."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+from minirl.data.packing import MicroBatch
+from minirl.engine.ranks import Ranks
+from minirl.engine.schedule import Schedule
+from minirl.model.architecture import Architecture
+from minirl.model.attention import PackedAttention
+from minirl.model.compiling import compile_blocks
+from minirl.model.folder import Weights
+from minirl.model.head import Softmax
+from minirl.model.transformer import LanguageModel
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        shape: Architecture,
+        weights: Weights,
+        ranks: Ranks,
+        *,
+        trained: bool,
+        checkpointed_blocks: int = 0,
+    ) -> None:
+        """A trained model keeps fp32 shards. A frozen one keeps them in the dtype of the arithmetic."""
+        self.module = LanguageModel.on_meta(shape).to(torch.float32 if trained else ranks.dtype)
+        self.module.requires_grad_(trained)
+        blocks = self.module.model.layers
+        compile_blocks(blocks, ranks.device)
+        for block in list(blocks)[:checkpointed_blocks]:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+
+        # Inputs are not cast, because the rotation is meant to stay in fp32.
+        precision = MixedPrecisionPolicy(ranks.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        for module in [*blocks, self.module]:
+            unit = fully_shard(module, mesh=ranks.mesh, mp_policy=precision, reshard_after_forward=False)
+            unit.set_reshard_after_backward(False, recurse=False)
+            unit.set_gradient_divide_factor(1.0)  # sum gradients: it takes both calls, on every unit
+            unit.set_force_sum_reduction_for_comms(True)
+        self._root, *self._blocks = self._units = cast(list[FSDPModule], [self.module, *blocks])
+        for earlier, later in itertools.pairwise(self._units):
+            earlier.set_modules_to_forward_prefetch([later])
+            later.set_modules_to_backward_prefetch([earlier])
+
+        self.module.to_empty(device=ranks.device)
+        for name, parameter in self.module.named_parameters():
+            shard = local(parameter.detach())
+            if len(shard):
+                first = ranks.rank * -(-len(parameter) // ranks.count)  # FSDP2 cuts rows as torch.chunk does
+                shard.copy_(weights.read(name, slice(first, first + len(shard))))
+
+    def logprobs(self, batch: MicroBatch, softmax: Softmax) -> Tensor:
+        """[N]. Call it once for each micro-batch that `follow` yields."""
+        attention = PackedAttention(batch.groups, batch.tokens.device)
+        return self.module(batch.tokens, batch.positions, attention, batch.rows, batch.targets, softmax)
+
+    def follow(self, schedule: Schedule) -> Iterator[int]:
+        """Yield each micro-batch's number, with FSDP2 set to communicate as the schedule says."""
+        for block in self._blocks:
+            block.set_reshard_after_forward(not schedule.keep_blocks)
+            block.set_reshard_after_backward(not schedule.keep_blocks)
+        for _ in _gather_in_turn(self._units if schedule.keep_blocks else [self._root]):
+            pass
+        for number, reduce in enumerate(schedule.reduce_after):
+            self._root.set_requires_gradient_sync(reduce)
+            yield number
+        for unit in self._units:
+            unit.reshard()  # or the optimizer would see no gradients, and the next pass stale weights
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every weight in the dtype of the arithmetic, at one all-gather a unit. Each is valid until the next."""
+        names = {module: name for name, module in self.module.named_modules()}
+        for unit in _gather_in_turn(self._units):
+            module = cast(nn.Module, unit)
+            for name, weight in module.named_parameters(prefix=names[module]):
+                if not isinstance(weight, DTensor):  # the root also lists its blocks, which are still sharded
+                    yield name, weight
+            unit.reshard()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows of a sharded parameter or gradient."""
+    return cast(DTensor, tensor).to_local()
+
+
+def _gather_in_turn(units: Sequence[FSDPModule]) -> Iterator[FSDPModule]:
+    """Yield each unit whole, while the next one's all-gather is under way."""
+    pending: Any = units[0].unshard(async_op=True)
+    for unit, following in itertools.zip_longest(units, units[1:]):
+        pending.wait()
+        pending = following and following.unshard(async_op=True)
+        yield unit

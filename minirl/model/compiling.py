@@ -1,0 +1,40 @@
+"""Where `torch.compile` is used: on a GPU, and with the number of tokens left free so that it runs once."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def compiles_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def compile_blocks(blocks: nn.ModuleList, device: torch.device) -> None:
+    """All blocks share one compiled graph. Only `forward` is wrapped, which leaves FSDP2's hooks outside."""
+    if compiles_on(device):
+        for block in blocks:
+            block.forward = torch.compile(block.forward, dynamic=True)
+
+
+def compiled_by_rows(function: _Function) -> _Function:
+    """Compile a function whose tensor arguments vary only in their number of rows.
+
+    The other sizes stay fixed, which lets a pass over the vocabulary use wide loads.
+    """
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if not compiles_on(tensors[0].device):
+            return function(*arguments)
+        for tensor in tensors:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled()(*arguments)
+
+    return cast(_Function, call)

@@ -1,0 +1,140 @@
+"""Hugging Face folders in and out: finding one, reading rows of its tensors, and writing a new one."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import huggingface_hub
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from minirl.errors import UserError, read_json
+from minirl.model.architecture import Architecture
+from minirl.model.transformer import LanguageModel
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
+
+
+def locate(path: str, *, with_weights: bool) -> Path:
+    """The folder for `model.path`. From the hub, the weights can wait until the small files have passed."""
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.isabs(path):
+        raise UserError(f"model.path: {path} is not a folder.")
+    files = ["config.json", "generation_config.json", *_TOKENIZER_FILES]
+    files += [_INDEX, "model*.safetensors"] if with_weights else []
+    try:
+        return Path(huggingface_hub.snapshot_download(path, allow_patterns=files))
+    except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base
+        reason = " ".join(str(error).split())
+        raise UserError(f"model.path: {path} is not a folder, and the hub did not give it. {reason}") from None
+
+
+class Weights:
+    """A folder's tensors, checked against its architecture from the files' headers alone."""
+
+    def __init__(self, folder: Path, shape: Architecture) -> None:
+        self._files: dict[str, Path] = {}
+        wanted = {name: list(value.shape) for name, value in LanguageModel.on_meta(shape).named_parameters()}
+        for path in _weight_files(folder):
+            for name, (size, dtype) in _header(path).items():
+                if name.endswith("rotary_emb.inv_freq") or (shape.tied and name == "lm_head.weight"):
+                    continue  # some checkpoints store what can be worked out
+                if name not in wanted:
+                    raise UserError(f"{path} holds {name}, which the model in config.json does not have.")
+                if size != wanted[name]:
+                    raise UserError(f"{path}: {name} has the shape {size}, but config.json means {wanted[name]}.")
+                if dtype not in _FLOAT_DTYPES:
+                    raise UserError(f"{path}: {name} is {dtype}. Quantised weights are not supported.")
+                self._files[name] = path
+        if missing := [name for name in wanted if name not in self._files]:
+            more = f" and {len(missing) - 1} more" if missing[1:] else ""
+            raise UserError(f"The weights in {folder} lack the tensor {missing[0]}{more}.")
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """Only the given rows leave the disk."""
+        with safe_open(self._files[name], framework="pt") as file:
+            return file.get_slice(name)[rows]
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / _SINGLE_FILE).exists():
+        return [folder / _SINGLE_FILE]
+    if (folder / _INDEX).exists():
+        return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
+    raise UserError(f"{folder} has neither {_SINGLE_FILE} nor {_INDEX}. Only safetensors weights are read.")
+
+
+def _header(path: Path) -> dict[str, tuple[list[int], str]]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {name: (part.get_shape(), part.get_dtype()) for name, part in slices.items()}
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {path}: {error}. Download or copy it again.") from None
+
+
+def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
+    """For tensors of these sizes in bytes: each file's name, and the tensors in it."""
+    files: list[list[str]] = []
+    room = -1
+    for name, size in sizes.items():
+        if size > room:
+            files.append([])
+            room = FILE_BYTES
+        files[-1].append(name)
+        room -= size
+    if len(files) == 1:
+        return {_SINGLE_FILE: files[0]}
+    return {f"model-{n:05}-of-{len(files):05}.safetensors": names for n, names in enumerate(files, 1)}
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    shutil.copymode(path.with_name("config.json"), path)  # safetensors would let only the owner read it
+
+
+def write_description(
+    folder: Path, source: Path, sizes: Mapping[str, int], dtype: torch.dtype, end_ids: list[int]
+) -> None:
+    """Write all but the tensors: the source's tokenizer unchanged, its configs updated, and the index."""
+
+    def write(name: str, content: object) -> None:
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+    folder.mkdir(exist_ok=True)
+    for name in _TOKENIZER_FILES:
+        if (source / name).exists():
+            shutil.copyfile(source / name, folder / name)
+
+    config = read_json(source / "config.json")
+    dtype_keys = {"dtype", "torch_dtype"} & config.keys() or {"dtype"}  # transformers 5 and 4
+    write("config.json", config | dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch.")))
+
+    path = source / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end ids
+    write(path.name, generation | {"eos_token_id": end_ids})
+
+    files = divide_into_files(sizes)
+    if len(files) > 1:
+        weight_map = {name: file for file, names in files.items() for name in names}
+        write(_INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})

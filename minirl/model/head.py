@@ -1,0 +1,88 @@
+"""The output head, in chunks of tokens, so that no tokens-by-vocabulary tensor is ever whole.
+
+The forward pass keeps one number for each token, the log of the softmax's divisor. The backward
+pass computes each chunk's logits again.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from minirl.model.compiling import compiled_by_rows
+
+CHUNK_TOKENS = {"cuda": 2048, "cpu": 256}
+IMPOSSIBLE = -1e30  # a logit with probability 0 which, unlike -inf, can be multiplied by that 0
+
+
+class Softmax:
+    """How logits become the policy's distribution. The sampler, the policy and the reference share one."""
+
+    def __init__(self, temperature: float, token_ids: Iterable[int], vocabulary: int, device: torch.device) -> None:
+        self.scale = 1 / (temperature or 1.0)  # greedy decoding records the plain log-probabilities
+        # An embedding table is often padded with rows that the tokenizer cannot decode.
+        self.unknown = torch.ones(vocabulary, dtype=torch.bool, device=device)
+        self.unknown[[token for token in token_ids if token < vocabulary]] = False
+
+    def temper(self, logits: Tensor) -> Tensor:
+        return (logits * self.scale).masked_fill_(self.unknown, IMPOSSIBLE)
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b in fp32, with no gradient. In bf16 a logit near 20 would be rounded by up to 0.06."""
+    return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
+
+
+def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
+    """log softmax(hidden [N, D] @ weight [V, D].T) at targets [N], in fp32."""
+    return _ChunkedHead.apply(hidden, weight, targets, softmax)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
+        parts = [_normalise(product(rows, weight.T), ids, softmax) for rows, ids in _chunks(hidden, targets)]
+        logprobs, log_divisors = (torch.cat(part) for part in zip(*parts, strict=True))
+        ctx.save_for_backward(hidden, weight, targets, log_divisors)
+        ctx.softmax = softmax
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        hidden, weight, targets, log_divisors = ctx.saved_tensors
+        hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
+        for rows, *rest in _chunks(hidden, targets, log_divisors, upstream):
+            grad = _logit_gradient(product(rows, weight.T), *rest, ctx.softmax, weight.dtype)
+            hidden_grads.append(grad @ weight)
+            weight_grad += product(grad.T, rows)
+        return torch.cat(hidden_grads), weight_grad.to(weight.dtype), None, None
+
+
+def _chunks(*tensors: Tensor) -> Iterator[list[Tensor]]:
+    count = math.ceil(len(tensors[0]) / CHUNK_TOKENS[tensors[0].device.type])
+    for parts in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):
+        yield [part.detach().clone() for part in parts]  # compiled code is specific to a view's offset and base
+
+
+@compiled_by_rows
+def _normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+    logits = softmax.temper(logits)
+    log_divisors = logits.logsumexp(dim=-1)
+    return logits.gather(1, targets[:, None])[:, 0] - log_divisors, log_divisors
+
+
+@compiled_by_rows
+def _logit_gradient(
+    logits: Tensor,
+    targets: Tensor,
+    log_divisors: Tensor,
+    upstream: Tensor,
+    softmax: Softmax,
+    dtype: torch.dtype,
+) -> Tensor:
+    """d log p[target] / d logits = (one_hot(target) - p) / temperature."""
+    probabilities = (softmax.temper(logits) - log_divisors[:, None]).exp_()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    return ((is_target.float() - probabilities) * (upstream[:, None] * softmax.scale)).to(dtype)

@@ -1,0 +1,91 @@
+"""Rotary position embeddings (Su et al., 2021), and the three common ways to stretch them.
+
+Each stretch divides the slow frequencies by `factor`, keeps the fast ones and blends those between.
+The frequencies are computed on demand, so a model built on the meta device has no table to forget.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [T, 1, d / 2], in fp32
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    original_context: int = 0
+    slow_turns: float = 0.0
+    """A frequency that turns less often than this over the original context is stretched in full."""
+    fast_turns: float = 0.0
+    """One that turns more often than this is kept."""
+    whole_bounds: bool = True
+    amplitude: float = 1.0
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Rope":
+        """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+        stated = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+        given = {key: value for key, value in stated.items() if value is not None}
+        theta = float(given.get("rope_theta", config.get("rope_theta", 10000.0)))
+        kind = given.get("rope_type", given.get("type", "default"))
+        context = config["max_position_embeddings"]
+        name = "original_max_position_embeddings"
+        original = config.get(name) or given.get(name, context)
+        if given.get("partial_rotary_factor", 1) != 1:
+            raise ValueError("partial_rotary_factor is not supported")
+        if any(isinstance(value, dict) for value in given.values()):
+            raise ValueError("rope_parameters for each kind of layer are not supported")
+        if kind == "default":
+            return cls(theta)
+        if kind == "linear":
+            return cls(theta, kind, given["factor"])
+        if kind == "llama3":
+            return cls(theta, kind, given["factor"], original, given["low_freq_factor"], given["high_freq_factor"])
+        if kind == "yarn":
+            factor = given.get("factor", context / original)
+            growth = 0.1 * math.log(max(factor, 1))
+            amplitude = 1 + growth
+            if given.get("mscale") and given.get("mscale_all_dim"):
+                amplitude = (1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"])
+            turns = given.get("beta_slow") or 1, given.get("beta_fast") or 32
+            amplitude = given.get("attention_factor", amplitude)
+            return cls(theta, kind, factor, original, *turns, given.get("truncate", True), amplitude)
+        raise ValueError(f"rope_type {kind!r} is not supported. These are: default, linear, llama3, yarn")
+
+    def rotation(self, positions: Tensor, head_width: int) -> Rotation:
+        angles = positions[:, None, None].float() * _frequencies(self, head_width, positions.device)
+        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
+
+
+def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Turn each pair of channels (i, i + d / 2) of x [T, H, d]."""
+    cos, sin = rotation
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+@functools.cache
+def _frequencies(rope: Rope, head_width: int, device: torch.device) -> Tensor:
+    pairs = torch.arange(head_width // 2, dtype=torch.float32, device="cpu")
+    frequencies = 1 / rope.theta ** (2 * pairs / head_width)
+    stretched = torch.ones_like(pairs)
+    if rope.kind == "llama3":  # blends by the number of turns
+        turns = frequencies * rope.original_context / (2 * math.pi)
+        stretched = (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
+    elif rope.kind == "yarn":  # blends by the pair's index (Peng et al., 2023)
+        first, last = (
+            head_width / 2 * math.log(rope.original_context / (2 * math.pi * count), rope.theta)
+            for count in (rope.fast_turns, rope.slow_turns)
+        )
+        if rope.whole_bounds:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, head_width - 1)
+        stretched = (pairs - first) / (last - first or 1e-3)
+    return frequencies.lerp(frequencies / rope.factor, stretched.clamp(0, 1)).to(device)

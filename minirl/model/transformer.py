@@ -1,0 +1,142 @@
+"""One decoder for Llama, Qwen2, Qwen3 and Mistral, over packed tokens with no padding.
+
+It takes its attention as an argument, so training, prefill and decoding share this forward pass.
+Parameters keep Hugging Face's names.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minirl.model.architecture import Architecture
+from minirl.model.attention import Attention
+from minirl.model.head import Softmax, token_logprobs
+from minirl.model.rope import Rotation, rotate
+
+
+class _Projections(nn.Module):
+    """A module that begins with several linear layers over one input. `fuse` makes them one product."""
+
+    first_layers: tuple[str, ...]
+    _fused: tuple[Tensor, Tensor | None] | None = None
+
+    def project(self, x: Tensor) -> Sequence[Tensor]:
+        layers = [getattr(self, name) for name in self.first_layers]
+        if self._fused is None:
+            return [layer(x) for layer in layers]
+        return F.linear(x, *self._fused).split([layer.out_features for layer in layers], dim=-1)
+
+    def fuse(self) -> None:
+        """For inference. The layers become views of one tensor, so loading them by name fills it."""
+        layers = [getattr(self, name) for name in self.first_layers]
+
+        def join(name: str) -> Tensor:
+            whole = torch.cat([getattr(layer, name).detach() for layer in layers])
+            for layer, part in zip(layers, whole.split([layer.out_features for layer in layers]), strict=True):
+                setattr(layer, name, nn.Parameter(part, requires_grad=False))
+            return nn.Parameter(whole, requires_grad=False)  # torch.compile holds a parameter's shape fixed
+
+        self._fused = join("weight"), None if layers[0].bias is None else join("bias")
+
+
+class SelfAttention(_Projections):
+    first_layers = ("q_proj", "k_proj", "v_proj")
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.head_width = d = shape.head_width
+        self.q_proj = nn.Linear(shape.width, shape.heads * d, bias=shape.qkv_bias)
+        self.k_proj = nn.Linear(shape.width, shape.kv_heads * d, bias=shape.qkv_bias)
+        self.v_proj = nn.Linear(shape.width, shape.kv_heads * d, bias=shape.qkv_bias)
+        self.o_proj = nn.Linear(shape.heads * d, shape.width, bias=shape.output_bias)
+        self.q_norm = nn.RMSNorm(d, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(d, shape.norm_eps) if shape.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        q, k, v = (part.unflatten(-1, (-1, self.head_width)) for part in self.project(x))
+        q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
+        return self.o_proj(attention(q, k, v).flatten(1))
+
+
+class MLP(_Projections):
+    first_layers = ("gate_proj", "up_proj")
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(shape.width, shape.mlp_width, bias=shape.mlp_bias)
+        self.up_proj = nn.Linear(shape.width, shape.mlp_width, bias=shape.mlp_bias)
+        self.down_proj = nn.Linear(shape.mlp_width, shape.width, bias=shape.mlp_bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.project(x)
+        return self.down_proj(F.silu(gate) * up)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.input_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.self_attn = SelfAttention(shape)
+        self.post_attention_layernorm = nn.RMSNorm(shape.width, shape.norm_eps)
+        self.mlp = MLP(shape)
+
+    def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, attention)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Decoder(nn.Module):
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.shape = shape
+        self.embed_tokens = nn.Embedding(shape.vocabulary, shape.width)
+        self.layers = nn.ModuleList(Block(shape) for _ in range(shape.blocks))
+        self.norm = nn.RMSNorm(shape.width, shape.norm_eps)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention | Sequence[Attention]) -> Tensor:
+        """Hidden states [T, D] for tokens [T] at positions [T], with one attention for all blocks or for each."""
+        each = attention if isinstance(attention, Sequence) else [attention] * len(self.layers)
+        rotation = self.shape.rope.rotation(positions, self.shape.head_width)
+        x = self.embed_tokens(tokens)
+        for block, attend in zip(self.layers, each, strict=True):
+            x = block(x, rotation, attend)
+        return self.norm(x)
+
+    def fuse_projections(self) -> None:
+        for module in self.modules():
+            if isinstance(module, _Projections):
+                module.fuse()
+
+
+class LanguageModel(nn.Module):
+    """The decoder under a head that predicts tokens. A tied model has no `lm_head` that could come untied."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.model = Decoder(shape)
+        self.lm_head = None if shape.tied else nn.Linear(shape.width, shape.vocabulary, bias=False)
+
+    @classmethod
+    def on_meta(cls, shape: Architecture) -> "LanguageModel":
+        """A model with shapes and no memory."""
+        with torch.device("meta"):
+            return cls(shape)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.lm_head or self.model.embed_tokens).weight
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        rows: Tensor,
+        targets: Tensor,
+        softmax: Softmax,
+    ) -> Tensor:
+        """The log-probabilities [N] that targets [N] follow the packed tokens at rows [N]."""
+        hidden = self.model(tokens, positions, attention)
+        return token_logprobs(hidden.index_select(0, rows), self.head_weight, targets, softmax)

@@ -1,0 +1,1 @@
+"""From prompts to scored episodes. Nothing here communicates with another rank."""

@@ -1,0 +1,114 @@
+"""Scores episodes with the user's functions while decoding goes on.
+
+A function with a `completion` parameter is called for each episode as it ends. Any other is taken
+to have TRL's form, and is called with lists when the last of a group's episodes on this rank ends.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from minirl.config import RewardConfig
+from minirl.data.episode import Episode, by_group
+from minirl.data.prompts import Prompt
+from minirl.data.tokenizer import Tokenizer
+from minirl.errors import SharedError, UserError, suggest
+from minirl.rollout.reward_worker import Failure, Score
+from minirl.rollout.workers import Workers
+
+_EPISODE_ARGUMENTS = ("prompt", "completion", "completion_ids", "finish")
+_BATCH_ARGUMENTS = ("prompts", "completions", "completion_ids", "finish")
+
+
+class Rewards:
+    def __init__(self, config: RewardConfig, tokenizer: Tokenizer, datasets: Sequence[Sequence[Prompt]]) -> None:
+        """Starts the workers, and checks that every data set has the columns that the functions need."""
+        self.names = config.functions
+        self._weights = config.weights or [1.0] * len(config.functions)
+        self._tokenizer = tokenizer
+        self._threads = ThreadPoolExecutor(config.workers)
+        self._workers = Workers(config.functions, config.workers, config.timeout_seconds)
+        self._columns: dict[str, None] = {}
+        try:
+            self._signatures = self._workers.signatures()
+            for prompts in filter(None, datasets):
+                columns = {name: None for prompt in prompts for name in prompt.row.columns if name != "prompt"}
+                self._check_arguments(columns, prompts[0])
+                self._columns |= columns
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
+
+    def score(self, episodes: Sequence[Episode], as_they_end: Iterable[Episode], prompts: Sequence[Prompt]) -> None:
+        """Set each episode's `reward` and `failures`. `prompts` is indexed by group."""
+        groups = {group[0].group: group for group in by_group(episodes)}
+        unfinished = Counter(episode.group for episode in episodes)
+        calls: list[tuple[int, list[Episode], Future[list[Score]]]] = []
+        for episode in as_they_end:
+            unfinished[episode.group] -= 1
+            for function, signature in enumerate(self._signatures):
+                if not (signature.takes_batch and unfinished[episode.group]):
+                    batch = groups[episode.group] if signature.takes_batch else [episode]
+                    future = self._threads.submit(self._call, function, batch, prompts[episode.group])
+                    calls.append((function, batch, future))
+
+        # In the functions' order, so that the sum does not depend on who finished first.
+        for function, batch, future in sorted(calls, key=lambda call: call[0]):
+            for episode, score in zip(batch, future.result(), strict=True):
+                if isinstance(score, Failure):
+                    episode.failures[self.names[function]] = score.reason
+                elif score is not None:
+                    episode.reward = (episode.reward or 0.0) + self._weights[function] * score
+        for episode in episodes:
+            if episode.failures:
+                episode.reward = None
+
+    def check_some_worked(self, episodes: Sequence[Episode]) -> None:
+        """Given the episodes of all ranks, stop the run if a function failed on every one."""
+        for name in self.names:
+            if all(name in episode.failures for episode in episodes):
+                reason = episodes[0].failures[name]
+                raise SharedError(f"The reward function {name} failed on all {len(episodes)} completions.\n{reason}")
+
+    def arguments(self, function: int, episodes: Sequence[Episode], prompt: Prompt) -> dict[str, Any]:
+        """What a function is called with. A column that this row lacks is None."""
+        signature, row = self._signatures[function], prompt.row.columns
+        offered = {name: [row.get(name)] * len(episodes) for name in self._columns}
+        completions: list[Any] = [self._tokenizer.completion_text(episode.completion_ids) for episode in episodes]
+        if signature.takes_batch and isinstance(row["prompt"], list):
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
+        values = (
+            [row["prompt"]] * len(episodes),
+            completions,
+            [episode.completion_ids for episode in episodes],
+            [episode.finish for episode in episodes],
+        )
+        offered.update(zip(_BATCH_ARGUMENTS if signature.takes_batch else _EPISODE_ARGUMENTS, values, strict=True))
+        return {
+            name: value if signature.takes_batch else value[0]
+            for name, value in offered.items()
+            if signature.takes_all or name in signature.names
+        }
+
+    def _call(self, function: int, episodes: list[Episode], prompt: Prompt) -> list[Score]:
+        reply = self._workers.call(function, self.arguments(function, episodes, prompt), len(episodes))
+        if not isinstance(reply, Failure):
+            return reply
+        if len(episodes) == 1:
+            return [reply]
+        return [self._call(function, [episode], prompt)[0] for episode in episodes]  # find the ones at fault
+
+    def _check_arguments(self, columns: Iterable[str], first: Prompt) -> None:
+        for name, signature in zip(self.names, self._signatures, strict=True):
+            offered = [*(_BATCH_ARGUMENTS if signature.takes_batch else _EPISODE_ARGUMENTS), *columns]
+            for argument in signature.required:
+                if argument not in offered:
+                    raise UserError(
+                        f"The reward function {name} needs `{argument}`, but no row from {first.row.place} on has "
+                        f"such a column. {suggest(argument, dict.fromkeys([*offered, 'completion']))}"
+                    )
