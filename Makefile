@@ -9,7 +9,7 @@ run: .venv/.run
 	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) train.py quickstart $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

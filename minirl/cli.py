@@ -1,5 +1,6 @@
 """The commands. torch is imported late, so that `--help` does not wait for it."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -33,6 +34,8 @@ def _train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         recipe.parse(arguments)  # prints the help and exits
 
+    # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from minirl import rl
     from minirl.engine.ranks import Ranks
 

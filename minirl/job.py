@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -39,11 +40,12 @@ class Job:
 def open_job(config: Config, ranks: Ranks) -> Iterator[Job]:
     ranks.require_same(flatten(config))
     folder = RunFolder(Path(config.run.dir))
+    watched = ranks.is_first and sys.stderr.isatty()
     with contextlib.ExitStack() as stack:
         with ranks.together():
             ranks.check_devices()
             folder.check_unused()
-            source = locate(config.model.path, with_weights=False)
+            source = locate(config.model.path, with_weights=False, show_progress=watched)
             shape = Architecture.read(source / "config.json")
             tokenizer = Tokenizer(source)
             train = load_prompts(config.data.train, tokenizer, config.data)
@@ -53,7 +55,7 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job]:
             _check_model_suits(shape, tokenizer, [train, held_out], longest, ranks)
             rewards = Rewards(config.reward, tokenizer, [train.kept, held_out.kept])
             stack.callback(rewards.close)
-            source = locate(config.model.path, with_weights=True)
+            source = locate(config.model.path, with_weights=True, show_progress=watched)
             weights = Weights(source, shape)
         digest = hashlib.sha256(repr([prompt.ids for prompt in prompts]).encode()).hexdigest()[:12]
         ranks.require_same({"the hash of the prompts": digest, **asdict(shape)})

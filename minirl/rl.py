@@ -43,9 +43,7 @@ def train(config: Config, ranks: Ranks) -> None:
             )
             with ranks.together():
                 job.rewards.score(own, sampler.generate(own), prompts)
-            episodes = ranks.concatenate(own)
-            job.rewards.check_some_worked(episodes)
-            return episodes
+            return ranks.concatenate(own)
 
         def conclude(step: int, prompts: list[Prompt], episodes: list[Episode], measured: dict[str, float]) -> None:
             due = step in (0, run.steps) or (run.eval_every and step % run.eval_every == 0)
@@ -60,6 +58,7 @@ def train(config: Config, ranks: Ranks) -> None:
             clock = Clock(ranks.device)
             prompts = job.train.for_step(step, rollout.prompts_per_step, run.seed)
             episodes = roll_out(prompts, rollout.group_size, "train", step)
+            job.rewards.check_some_worked(episodes)
             clock.lap("rollout")
 
             set_advantages(episodes, config.reward.truncation_penalty)

@@ -6,8 +6,9 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-import huggingface_hub
 import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -33,7 +34,7 @@ _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
 
 
-def locate(path: str, *, with_weights: bool) -> Path:
+def locate(path: str, *, with_weights: bool, show_progress: bool) -> Path:
     """The folder for `model.path`. From the hub, the weights can wait until the small files have passed."""
     if os.path.isdir(path):
         return Path(path)
@@ -41,8 +42,10 @@ def locate(path: str, *, with_weights: bool) -> Path:
         raise UserError(f"model.path: {path} is not a folder.")
     files = ["config.json", "generation_config.json", *_TOKENIZER_FILES]
     files += [_INDEX, "model*.safetensors"] if with_weights else []
+    if not show_progress:
+        disable_progress_bars()
     try:
-        return Path(huggingface_hub.snapshot_download(path, allow_patterns=files))
+        return Path(snapshot_download(path, allow_patterns=files))
     except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base
         reason = " ".join(str(error).split())
         raise UserError(f"model.path: {path} is not a folder, and the hub did not give it. {reason}") from None

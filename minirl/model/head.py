@@ -53,8 +53,8 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden, weight, targets, log_divisors = ctx.saved_tensors
         hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
-        for rows, *rest in _chunks(hidden, targets, log_divisors, upstream):
-            grad = _logit_gradient(product(rows, weight.T), *rest, ctx.softmax, weight.dtype)
+        for rows, ids, divisors, weights in _chunks(hidden, targets, log_divisors, upstream):
+            grad = _logit_gradient(product(rows, weight.T), ids, divisors, weights, ctx.softmax, weight.dtype)
             hidden_grads.append(grad @ weight)
             weight_grad += product(grad.T, rows)
         return torch.cat(hidden_grads), weight_grad.to(weight.dtype), None, None

@@ -82,7 +82,7 @@ class Rewards:
         completions: list[Any] = [self._tokenizer.completion_text(episode.completion_ids) for episode in episodes]
         if signature.takes_batch and isinstance(row["prompt"], list):
             completions = [[{"role": "assistant", "content": text}] for text in completions]
-        values = (
+        values: tuple[list[Any], ...] = (
             [row["prompt"]] * len(episodes),
             completions,
             [episode.completion_ids for episode in episodes],

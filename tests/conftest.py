@@ -1,0 +1,60 @@
+import json
+
+import pytest
+import torch
+import transformers
+
+from minirl.cli import main
+from tests import tiny
+
+torch.set_num_threads(1)  # the models are tiny, and tests run side by side
+transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on the portable path in fp32, and on the GPU path in bf16."""
+    if request.param == "cuda":
+        torch.compiler.reset()  # or the many models of one process would reach the limit on recompiling
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def recipe(tmp_path, folder):
+    return tiny.write_recipe(tmp_path, folder)
+
+
+@pytest.fixture
+def train(recipe, monkeypatch):
+    """Runs `minirl train` on the tiny recipe in this process, and gives the run folder."""
+
+    def run(*flags, name="run", device="cpu"):
+        with monkeypatch.context() as patch:
+            if torch.device(device).type == "cpu":
+                patch.setattr(torch.cuda, "device_count", lambda: 0)
+            main(["train", str(recipe), "--run.dir", str(recipe.parent / name), *map(str, flags)])
+        return tiny.Run(recipe.parent / name)
+
+    yield run
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+@pytest.fixture
+def edit_json():
+    def edit(path, **changes):
+        """Change keys of a JSON file. `...` removes one."""
+        content = json.loads(path.read_text()) | changes
+        path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+    return edit

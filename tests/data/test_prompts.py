@@ -1,0 +1,73 @@
+import json
+from collections import Counter
+
+import pytest
+
+from minirl.config import DataConfig
+from minirl.data.prompts import load_prompts
+from minirl.data.tokenizer import Tokenizer
+from minirl.errors import UserError
+
+CLEAN = '{"prompt": "w9 w10", "note": "é\u2028字"}\n{"prompt": [{"role": "user", "content": "w11"}]}\n'
+
+
+@pytest.fixture
+def load(folder, tmp_path):
+    def load(content, **settings):
+        path = tmp_path / "rows.jsonl"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_prompts([str(path)], Tokenizer(folder), DataConfig(**settings))
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "content", [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\n \n\n"), CLEAN.rstrip()]
+)
+def test_files_as_people_save_them(load, content):
+    first, second = load(content).kept
+    assert (first.ids, second.ids) == ([0, 6, 9, 10, 1, 7], [0, 6, 11, 1, 7])
+    assert first.row.columns["note"] == "é\u2028字"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"prompt": "w9"', "not valid JSON"),
+        (b"[" * 100_000, "not valid JSON"),
+        (b'["w9"]', "not a JSON object"),
+        (b'{"question": "w9"}', 'no "prompt".*question'),
+        (b'{"prompt": 7}', "text or a list"),
+        (b'{"prompt": " "}', "empty"),
+        (b'{"prompt": [{"role": "user"}]}', "message 1"),
+        (b'{"prompt": "\\ud83d"}', "half of a character"),
+        (b'{"prompt": "\xe9"}', "UTF-8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_broken_row_is_named_with_its_line(load, line, cause):
+    with pytest.raises(UserError, match=rf"rows\.jsonl, line 4: .*{cause}"):
+        load(CLEAN.encode() + b"\n" + line)
+
+
+def test_long_prompts_are_dropped_or_refused_and_never_cut(load):
+    content = CLEAN + json.dumps({"prompt": "w9 " * 1_000_000})
+    prompts = load(content, max_prompt_tokens=5)
+    assert ([prompt.ids for prompt in prompts.kept], prompts.dropped) == ([[0, 6, 11, 1, 7]], 2)
+    with pytest.raises(UserError, match=r"line 1: .*max_prompt_tokens = 5"):
+        load(content, max_prompt_tokens=5, long_prompts="refuse")
+    with pytest.raises(UserError, match=r"Every prompt .* The shortest has 5 tokens"):
+        load(content, max_prompt_tokens=4)
+
+
+def test_steps_go_round_the_data_in_a_new_order_each_time(load):
+    prompts = load("".join(json.dumps({"prompt": f"w{n}"}) + "\n" for n in range(10, 20)))
+
+    def drawn(seed):
+        return [prompt.ids[2] for step in range(1, 6) for prompt in prompts.for_step(step, 4, seed)]
+
+    first, second = drawn(0)[:10], drawn(0)[10:]
+    assert sorted(first) == sorted(second) == list(range(10, 20))
+    assert first != second
+    assert drawn(0) != drawn(1)
+    assert set(Counter(prompt.ids[2] for prompt in prompts.for_step(1, 30, 0)).values()) == {3}

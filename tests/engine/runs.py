@@ -1,0 +1,62 @@
+"""What each rank runs in `test_ranks.py`: several runs in one launch, since starting torch is the slow part."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from minirl import recipe, rl
+from minirl.engine.ranks import Ranks
+from minirl.engine.sharded import ShardedModel
+from minirl.errors import SharedError
+from minirl.model.folder import Weights
+from minirl.rollout.sampler import Sampler
+
+
+@contextlib.contextmanager
+def nan_on_the_last_rank_once(ranks):
+    logprobs, factors = ShardedModel.logprobs, iter([torch.nan] if ranks.rank == ranks.count - 1 else [])
+    with mock.patch.object(ShardedModel, "logprobs", lambda *arguments: logprobs(*arguments) * next(factors, 1)):
+        yield
+
+
+@contextlib.contextmanager
+def skewed_lengths(ranks):
+    """Rank 0's completions are one token long, and the others' run to the limit."""
+    generate = Sampler.generate
+
+    def skewed(self, episodes):
+        self._end_ids = set(range(1000) if ranks.is_first else [])
+        return generate(self, episodes)
+
+    with mock.patch.object(Sampler, "generate", skewed):
+        yield
+
+
+@contextlib.contextmanager
+def count_reads(ranks):
+    read, counts = Weights.read, []
+
+    def counting(*arguments):
+        tensor = read(*arguments)
+        counts.append(tensor.numel())
+        return tensor
+
+    with mock.patch.object(Weights, "read", counting):
+        yield
+    Path(sys.argv[1]).with_name(f"read-{ranks.rank}").write_text(str(sum(counts)))
+
+
+if __name__ == "__main__":
+    ranks = Ranks.join()
+    for flags, patch in json.loads(Path(sys.argv[1]).read_text()):
+        config = recipe.parse([flag.replace("{rank}", str(ranks.rank)) for flag in flags])
+        with globals()[patch](ranks) if patch else contextlib.nullcontext():
+            try:
+                rl.train(config, ranks)
+            except SharedError as error:
+                Path(f"{config.run.dir}-error-{ranks.rank}").write_text(str(error))
+    ranks.leave()

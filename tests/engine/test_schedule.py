@@ -1,0 +1,96 @@
+"""Whole steps as rank 0 of a simulated world of 8: what is sent, how often, and from which device."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from minirl import recipe as recipes
+from minirl import rl
+from minirl.engine import learner
+from minirl.engine.ranks import Ranks
+from minirl.rollout.sampler import Sampler
+from tests import tiny
+
+WORLD, STEPS = 8, 2
+
+
+class Alone(Ranks):
+    def gather(self, value):
+        return [value]
+
+
+class Wire(TorchDispatchMode):
+    """Sees each collective, and fills its output as if all ranks held what this one does."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent, self.devices = [], set()
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or blocks would run uncompiled under this mode
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = function(*args, **kwargs or {})
+        if "c10d" in function.namespace:
+            tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+            self.devices |= {tensor.device.type for tensor in tensors}
+        if function.namespace == "c10d":
+            self.sent.append(kind := function.__name__.split(".")[0].strip("_").removesuffix("_base"))
+            output, source = tensors
+            output.copy_(source.repeat(WORLD) if kind == "allgather" else source[: len(output)])
+        return result
+
+
+@pytest.fixture
+def ranks(device):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORLD)
+    yield Alone(0, WORLD, 1, device, init_device_mesh(device.type, (WORLD,)), None)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("gather", ["update", "block"])
+@pytest.mark.parametrize("reduce", ["update", "micro_batch"])
+def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather, reduce):
+    wire, micro_batches, deal, generate = Wire(), [], learner.deal, Sampler.generate
+
+    def counting_deal(*arguments):
+        shares = deal(*arguments)
+        micro_batches.append(len(shares[0]))
+        return shares
+
+    def silent_generate(self, episodes):
+        before = len(wire.sent)
+        yield from generate(self, episodes)
+        assert len(wire.sent) == before
+
+    monkeypatch.setattr(learner, "deal", counting_deal)
+    monkeypatch.setattr(Sampler, "generate", silent_generate)
+    flags = f"""{recipe} --run.dir {recipe.parent}/run --run.steps {STEPS} --data.eval --loss.kl-coef 0.1
+        --rollout.prompts-per-step 64 --system.micro-batch-tokens 30 --system.activation-checkpointing 1
+        --system.gather {gather} --system.reduce {reduce}"""
+    with wire:
+        rl.train(recipes.parse(flags.split()), ranks)
+
+    blocks, passes = tiny.shape_of(folder).blocks, sum(micro_batches)
+    units = blocks + 1
+    for_sampler = (STEPS + 1) * units
+    for_policy_and_reference = 2 * STEPS * units if gather == "update" else 2 * STEPS + 3 * passes * blocks
+    assert min(micro_batches) > 1
+    assert Counter(wire.sent) == {
+        "allgather": for_sampler + for_policy_and_reference,
+        "reduce_scatter": units * (STEPS if reduce == "update" else passes),
+    }
+    assert wire.devices == {ranks.device.type}
+    for line in tiny.Run(recipe.parent / "run").steps:
+        assert line["grad_norm"] > 0
+        assert line["logprob_gap"] < {"cpu": 1e-5, "cuda": 5e-2}[ranks.device.type]

@@ -1,0 +1,68 @@
+"""Packed with shared prompts = separate, in value and in gradient."""
+
+import random
+
+import pytest
+import torch
+
+from minirl.data.episode import Episode
+from minirl.data.packing import pack
+from minirl.model.attention import PackedAttention
+from minirl.model.compiling import compile_blocks
+from minirl.model.head import Softmax
+from tests import tiny
+
+VALUE_TOLERANCE = {"cpu": 1e-5, "cuda": 1e-2}
+GRADIENT_TOLERANCE = {"cpu": 1e-5, "cuda": 5e-2}
+
+
+def make_episodes(groups):
+    generator = random.Random(0)
+    episodes = []
+    for group, (prompt_length, lengths) in enumerate(groups):
+        prompt = generator.choices(range(len(tiny.WORDS)), k=prompt_length)
+        for length in lengths:
+            completion = [*generator.choices(range(len(tiny.WORDS)), k=length - 1), tiny.END]  # also the padding id
+            sampled = [not 3 <= place < 5 for place in range(length)]  # two tokens that the policy did not choose
+            episodes.append(Episode(group, 0, prompt, completion, sampled, [0.0] * sum(sampled)))
+    return episodes
+
+
+def errors(folder, device, groups, shift_completions=False):
+    episodes = make_episodes(groups)
+    reference = tiny.load_reference(folder)
+    reference.model.embed_tokens.padding_idx = None  # transformers would not learn the end token's embedding
+    expected = torch.cat(
+        [tiny.reference_logprobs(reference, e.prompt_ids, e.completion_ids, 0.7)[e.sampled] for e in episodes]
+    )
+    upstream = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    expected.backward(upstream)
+
+    model, batch = tiny.load(folder, device), pack(episodes, device)
+    compile_blocks(model.model.layers, device)
+    if shift_completions:
+        batch.positions[batch.rows] += 1
+    softmax = Softmax(0.7, range(len(tiny.WORDS)), tiny.VOCABULARY, device)
+    attention = PackedAttention(batch.groups, device)
+    logprobs = model(batch.tokens, batch.positions, attention, batch.rows, batch.targets, softmax)
+    logprobs.backward(upstream.to(device))
+    gradient_errors = [
+        tiny.error(weight.grad, reference.get_parameter(name).grad) for name, weight in model.named_parameters()
+    ]
+    return tiny.error(logprobs, expected), max(gradient_errors)
+
+
+GROUPS = [(9, [1, 12, 7]), (1, [6, 2]), (140, [3, 135, 20]), (2, [1])]
+
+
+@pytest.mark.parametrize("groups", [GROUPS, [(2, [1] * 30)]], ids=["mixed", "one token each"])
+def test_packed_equals_separate(folder, device, groups):
+    value, gradient = errors(folder, device, groups)
+    assert value < VALUE_TOLERANCE[device.type]
+    assert gradient < GRADIENT_TOLERANCE[device.type]
+
+
+def test_an_off_by_one_in_positions_is_noticed(folder, device):
+    value, gradient = errors(folder, device, GROUPS, shift_completions=True)
+    assert value > 2 * VALUE_TOLERANCE[device.type]
+    assert gradient > 2 * GRADIENT_TOLERANCE[device.type]

@@ -1,0 +1,47 @@
+"""The chunked head = the plain one."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from minirl.model.head import CHUNK_TOKENS, Softmax, token_logprobs
+from tests import tiny
+
+
+@pytest.mark.parametrize("chunks", [0.01, 2.3])
+def test_chunked_equals_plain(device, chunks):
+    torch.manual_seed(0)
+    count, known = int(chunks * CHUNK_TOKENS[device.type]), 500
+    hidden, weight = (torch.randn(rows, 32).to(device, tiny.dtype_on(device)).requires_grad_() for rows in (count, 512))
+    targets, upstream = torch.randint(known, (count,), device=device), torch.randn(count, device=device)
+    logprobs = token_logprobs(hidden, weight, targets, Softmax(0.7, range(known), 512, device))
+    logprobs.backward(upstream)
+
+    exact_hidden, exact_weight = (x.detach().double().requires_grad_() for x in (hidden, weight))
+    expected = (exact_hidden @ exact_weight[:known].T / 0.7).log_softmax(dim=-1)[range(count), targets]
+    expected.backward(upstream.double())
+
+    assert tiny.error(logprobs, expected) < 1e-5  # logits are fp32 on every device
+    tolerance = {"cpu": 1e-5, "cuda": 1e-2}[device.type]
+    assert tiny.error(hidden.grad, exact_hidden.grad) < tolerance
+    assert tiny.error(weight.grad, exact_weight.grad) < tolerance
+    assert not weight.grad[known:].any()
+
+
+def test_no_tokens_by_vocabulary_tensor_is_whole(monkeypatch):
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor):
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    monkeypatch.setitem(CHUNK_TOKENS, "meta", max(CHUNK_TOKENS.values()))
+    tokens, vocabulary, meta = 8192, 150_000, torch.device("meta")
+    hidden, weight = (torch.empty(rows, 64, device=meta, requires_grad=True) for rows in (tokens, vocabulary))
+    targets = torch.empty(tokens, dtype=torch.long, device=meta)
+    with Largest() as largest:
+        token_logprobs(hidden, weight, targets, Softmax(1.0, [0], vocabulary, meta)).sum().backward()
+    assert vocabulary * 64 < largest.elements <= tokens * vocabulary / 4

@@ -1,0 +1,81 @@
+"""Sampled frequencies = the distribution."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from minirl.config import RolloutConfig
+from minirl.model.head import Softmax
+from minirl.rollout.picking import Picker, episode_seed, gumbel
+
+KNOWN, VOCABULARY, DRAWS = 28, 32, 60_000
+
+
+def pick(logits, seeds, positions, device, **settings):
+    config = RolloutConfig(**settings)
+    picker = Picker(config, Softmax(config.temperature, range(KNOWN), VOCABULARY, device))
+    results = picker(logits.repeat(len(seeds), 1).to(device), seeds.to(device), positions.to(device))
+    return [result.cpu() for result in results]
+
+
+def assert_drawn_from(outcomes, probabilities):
+    """Pearson's test, at five standard deviations."""
+    counts, expected = outcomes.bincount(minlength=len(probabilities)), probabilities * len(outcomes)
+    possible = expected > 0
+    assert counts[~possible].sum() == 0
+    freedom = possible.sum().item() - 1
+    assert ((counts - expected)[possible] ** 2 / expected[possible]).sum() < freedom + 5 * math.sqrt(2 * freedom)
+
+
+@pytest.fixture
+def logits():
+    values = torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
+    values[KNOWN:] = 50  # ids that cannot be decoded would win every draw
+    return values
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"temperature": 0.7, "top_k": 5}, {"top_p": 0.8}, {"temperature": 1.5, "top_k": 12, "top_p": 0.7}]
+)
+def test_frequencies_match_the_distribution(logits, device, settings):
+    tempered = logits[None, :KNOWN] / settings.get("temperature", 1.0)
+    cut = transformers.TopKLogitsWarper(settings.get("top_k", KNOWN))(None, tempered)
+    cut = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, cut)
+    seeds = torch.tensor([episode_seed(number) for number in range(DRAWS)])
+    tokens, logprobs, entropies = pick(logits, seeds, torch.full((DRAWS,), 7), device, **settings)
+
+    assert tokens.max() < KNOWN
+    assert_drawn_from(tokens, cut.softmax(dim=-1)[0])
+    whole = torch.distributions.Categorical(logits=tempered)
+    torch.testing.assert_close(logprobs, whole.log_prob(tokens))
+    torch.testing.assert_close(entropies, whole.entropy().expand(DRAWS))
+
+
+def test_neighbouring_positions_and_seeds_are_independent(device):
+    count, flat = torch.arange(2 * DRAWS), torch.zeros(VOCABULARY)
+    for seeds, positions in [(count * 0, count), (count, count * 0)]:
+        tokens = pick(flat, seeds, positions, device)[0]
+        assert_drawn_from(tokens[::2] * KNOWN + tokens[1::2], torch.full((KNOWN**2,), KNOWN**-2.0))
+
+
+@pytest.mark.gpu
+def test_the_gpu_draws_the_same_noise_as_the_cpu(logits):
+    torch.compiler.reset()
+    seeds = torch.tensor([episode_seed(number) for number in range(500)])
+    on_cpu, on_gpu = (pick(logits, seeds, torch.arange(500), torch.device(name))[0] for name in ("cpu", "cuda"))
+    assert torch.equal(on_cpu, on_gpu)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0.0}, {"top_k": 1}, {"top_p": 1e-9}])
+def test_greedy(logits, settings):
+    tokens, logprobs, _ = pick(logits, torch.arange(50), torch.arange(50), torch.device("cpu"), **settings)
+    assert set(tokens.tolist()) == {logits[:KNOWN].argmax().item()}
+    torch.testing.assert_close(logprobs, logits[:KNOWN].log_softmax(dim=0).max().expand(50))
+
+
+def test_noise_is_finite_when_the_uniform_draw_rounds_to_0_or_1(device):
+    noise = gumbel(torch.tensor([0, 1, -1, 2**63 - 1, -(2**63)], device=device))
+    assert noise.min() > -3
+    assert noise.max() < 45

@@ -1,0 +1,218 @@
+import json
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+from minirl.config import RewardConfig
+from minirl.data.episode import Episode
+from minirl.data.prompts import Prompt
+from minirl.data.rows import Row
+from minirl.data.tokenizer import Tokenizer
+from minirl.errors import UserError
+from minirl.rollout.rewards import Rewards
+from tests import tiny
+
+CHAT = [{"role": "user", "content": "w9"}]
+PROMPTS = [
+    Prompt([9], Row({"prompt": "w9", "answer": "w10", "extra": 1}, "rows, line 1")),
+    Prompt([9], Row({"prompt": CHAT, "answer": "w21"}, "rows, line 2")),
+]
+
+
+def make_episodes():
+    return [
+        Episode(0, 0, [9], [10, tiny.END], finish="stop"),
+        Episode(0, 0, [9], [11], finish="length"),
+        Episode(1, 0, [9], [20, tiny.END], finish="stop"),
+        Episode(1, 0, [9], [21, tiny.END], finish="stop"),
+    ]
+
+
+@pytest.fixture
+def start(tmp_path, folder):
+    started = []
+
+    def start(source, names=("f",), file="reward.py", **settings):
+        (tmp_path / file).write_text(textwrap.dedent(source))
+        functions = tuple(f"{tmp_path / file}:{name}" for name in names)
+        config = RewardConfig(**{"functions": functions, "workers": 2, **settings})
+        started.append(Rewards(config, Tokenizer(folder), [PROMPTS]))
+        return started[-1]
+
+    yield start
+    for rewards in started:
+        rewards.close()
+
+
+def score(rewards):
+    episodes = make_episodes()
+    rewards.score(episodes, reversed(episodes), PROMPTS)
+    return episodes
+
+
+def values(episodes):
+    return [episode.reward for episode in episodes]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def f(completion, answer): return completion == answer",
+        "async def f(answer, *, completion, other=3): return float(completion == answer)",
+        "import numpy\ndef f(completion_ids, **_): return numpy.isin([ids[0] for ids in completion_ids], [10, 21])",
+        "async def f(completion_ids): return [float(ids[0] in (10, 21)) for ids in completion_ids]",
+        "from signal import *\ndef f(completion, answer): signal(SIGALRM, print); alarm(9); return completion == answer",
+    ],
+)
+def test_forms_of_function(start, source):
+    assert values(score(start(source))) == [1, 0, 0, 1]
+
+
+def test_what_each_form_is_given(start, tmp_path):
+    source = f"""
+        import json
+        def note(arguments):
+            with open({str(tmp_path / "calls")!r}, "a") as file:
+                file.write(json.dumps(arguments) + "\\n")
+        def one(completion, **rest):
+            note({{"completion": completion, **rest}})
+        def batch(**arguments):
+            note(arguments)
+            return [None] * 2
+    """
+    score(start(source, ["one", "batch"], workers=1))
+    calls = [json.loads(line) for line in (tmp_path / "calls").read_text().splitlines()]
+    assert len(calls) == 4 + 2
+    assert dict(prompt=CHAT, completion="w20", completion_ids=[20, 1], finish="stop", answer="w21", extra=None) in calls
+    as_text = dict(prompts=["w9"] * 2, completions=["w10", "w11"], completion_ids=[[10, 1], [11]])
+    assert as_text | dict(finish=["stop", "length"], answer=["w10"] * 2, extra=[1, 1]) in calls
+    [as_messages] = [call for call in calls if call.get("prompts") == [CHAT] * 2]
+    assert as_messages["completions"] == [[{"role": "assistant", "content": text}] for text in ("w20", "w21")]
+
+
+def test_weights_and_none(start):
+    source = """
+        def f(completion): return None if completion in ("w10", "w11") else 1
+        def g(completion): return None if completion in ("w11", "w20") else 3
+    """
+    episodes = score(start(source, ["f", "g"], weights=(0.5, -2.0)))
+    assert values(episodes) == [-6, None, 0.5, -5.5]
+    assert not any(episode.failures for episode in episodes)
+
+
+@pytest.mark.parametrize("form", ["f", "batch"])
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("float('nan')", "nan"),
+        ("'1.0'", "not a finite number"),
+        ("sys.exit(3)", "SystemExit"),
+        ("os._exit(3)", "exit code 3"),
+        ("re.match('(a+)+$', 'a' * 99 + 'b')", "timed out"),
+    ],
+)
+def test_a_fault_on_one_completion_costs_only_that_episode(start, form, fault, reason):
+    source = f"""
+        import os, re, sys
+        def f(completion): return {fault} if completion == "w11" else 1
+        def batch(completions): return [f(completion) for completion in completions]
+        def fine(completion): return 1
+    """
+    rewards = start(source, [form, "fine"], timeout_seconds=1, workers=1)
+    episodes = score(rewards)
+    assert values(episodes) == [2, None, 2, 2]
+    assert reason in episodes[1].failures[rewards.names[0]]
+    rewards.check_some_worked(episodes)
+
+
+def test_start_up_does_not_count_against_the_limit(start):
+    source = "import os, time\ntime.sleep(1.5)\ndef f(completion): return os._exit(1) if completion == 'w20' else 1"
+    assert values(score(start(source, timeout_seconds=1, workers=1))) == [1, 1, None, 1]
+
+
+@pytest.mark.parametrize("returned", ["[1.0]", "1.0"])
+def test_a_wrong_list_names_the_function(start, returned):
+    with pytest.raises(UserError, match=r"reward\.py:f was given 2 completions"):
+        score(start(f"def f(completions): return {returned}"))
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import no_such_module", r"reward\.py, line 1: ModuleNotFoundError.*no_such_module"),
+        ("def f(:", "SyntaxError.*line 1"),
+        ("def ff(completion): ...\nf = 3", "no function f"),
+        ("import os; os._exit(7)", "exit code 7"),
+        ("def f(completion, anwser): ...", "needs `anwser`.*Did you mean answer"),
+        ("def f(completion, /): ...", "by keyword"),
+    ],
+)
+def test_a_function_that_cannot_work_is_refused_at_the_start(start, source, message):
+    with pytest.raises(UserError, match=message):
+        start(source)
+
+
+def test_a_file_may_import_its_neighbours_and_be_called_math(start, tmp_path):
+    (tmp_path / "neighbour.py").write_text("VALUE = 16")
+    source = "import math, neighbour\ndef f(completion): return math.sqrt(neighbour.VALUE)"
+    assert values(score(start(source, file="math.py"))) == [4] * 4
+
+
+def test_a_function_in_a_module(start, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert values(score(start("def f(completion): return 5", functions=("reward:f",)))) == [5] * 4
+
+
+def test_workers_see_no_gpu_and_no_rank(start, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    source = (
+        "from os import environ as e\ndef f(completion): return e['CUDA_VISIBLE_DEVICES'] == '' and 'RANK' not in e"
+    )
+    assert values(score(start(source))) == [1] * 4
+
+
+def test_an_episode_is_scored_while_others_still_decode(start, tmp_path):
+    rewards = start(f"def f(completion): open({str(tmp_path)!r} + '/' + completion, 'w').close(); return 1")
+    episodes = make_episodes()
+
+    def decoding():
+        yield episodes[0]
+        wait_until((tmp_path / "w10").exists)
+        yield from episodes[1:]
+
+    rewards.score(episodes, decoding(), PROMPTS)
+    assert values(episodes) == [1] * 4
+
+
+def test_a_busy_worker_and_its_children_end_when_their_rank_is_killed(tmp_path):
+    pids = tmp_path / "pids"
+    (tmp_path / "reward.py").write_text(
+        "import os, subprocess\n"
+        "def f(completion):\n"
+        "    child = subprocess.Popen(['sleep', '100'])\n"
+        f"    print(os.getpid(), child.pid, file=open({str(pids)!r}, 'w'), flush=True)\n"
+        "    child.wait()\n"
+    )
+    program = f"Workers(['{tmp_path}/reward.py:f'], 1, 100).call(0, dict(completion=''), 1)"
+    command = [sys.executable, "-c", f"from minirl.rollout.workers import Workers; {program}"]
+    with subprocess.Popen(command, cwd=tiny.ROOT) as rank:
+        wait_until(lambda: pids.exists() and pids.read_text().endswith("\n"))
+        assert all(map(is_running, pids.read_text().split()))
+        rank.kill()
+    wait_until(lambda: not any(map(is_running, pids.read_text().split())))

@@ -1,0 +1,108 @@
+import runpy
+
+import pytest
+
+from minirl import recipe as recipes
+from minirl.data.rows import read_rows
+from minirl.errors import UserError
+from tests import tiny
+
+QUICKSTART = tiny.ROOT / "configs" / "quickstart"
+
+
+def test_paths_follow_the_recipe_and_flags_follow_the_current_folder(recipe, tmp_path, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    config = recipes.parse(["../tiny.toml", "--data.eval", "a.jsonl", "b.jsonl", "--rollout.group-size=5"])
+    assert config.data.train == (f"{tmp_path}/train.jsonl",)
+    assert config.reward.functions == (f"{tmp_path}/reward.py:even",)
+    assert config.data.eval == (f"{tmp_path}/elsewhere/a.jsonl", f"{tmp_path}/elsewhere/b.jsonl")
+    assert config.run.dir == f"{tmp_path}/elsewhere/runs/tiny"
+    assert (config.rollout.group_size, config.rollout.prompts_per_step) == (5, 4)
+
+
+def test_settings_survive_being_written(recipe, tmp_path):
+    config = recipes.parse([str(recipe), "--run.dir", 'é"\\\n\x7f😀', "--system.micro-batch-tokens", "9"])
+    (tmp_path / "again.toml").write_text(recipes.to_toml(config), encoding="utf-8")
+    assert recipes.parse([str(tmp_path / "again.toml")]) == config
+
+
+def test_a_recipe_saved_on_windows(recipe):
+    expected = recipes.parse([str(recipe)])
+    recipe.write_bytes(b"\xef\xbb\xbf" + recipe.read_bytes().replace(b"\n", b"\r\n"))
+    assert recipes.parse([str(recipe)]) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rollout.group_sise = 4", "no setting rollout.group_sise. Did you mean rollout.group_size"),
+        ("lr = 1e-5", "optim.lr"),
+        ("rolout.top_k = 4", "Did you mean rollout.top_k"),
+        ('model = "name"', "model.path"),
+        ('optim.lr = "1e-5"', "optim.lr is '1e-5', but must be a number"),
+        ("run.steps = 2.5", "must be a whole number"),
+        ("run.steps = true", "must be a whole number"),
+        ("optim.betas = [0.9]", "a list of 2"),
+        ('system.gather = "always"', '"auto" or "update" or "block"'),
+        ('algorithm = "dpo"', '"grpo"'),
+        ("run.steps = ", "not valid TOML"),
+        ("", "model.path is not set"),
+    ],
+)
+def test_a_wrong_recipe(tmp_path, text, message):
+    (tmp_path / "wrong.toml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        recipes.parse([str(tmp_path / "wrong.toml")])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--rollout.group-size 1",
+        "--rollout.top-p 0",
+        "--rollout.top-p 1.5",
+        "--rollout.top-k -1",
+        "--rollout.max-new-tokens 0",
+        "--optim.lr nan",
+        "--optim.lr inf",
+        "--optim.betas 0.9 1",
+        "--reward.weights 1 2",
+        "--reward.timeout-seconds 0",
+        "--system.micro-batch-tokens 0",
+    ],
+)
+def test_a_value_out_of_range(flags):
+    name = flags.split()[0][2:].replace("-", "_")
+    with pytest.raises(UserError, match=f"^{name} is .* but must be"):
+        recipes.parse(["quickstart", *flags.split()])
+
+
+def test_no_arguments_mean_the_quickstart():
+    assert recipes.parse([]) == recipes.parse([str(QUICKSTART / "quickstart.toml")])
+
+
+def test_the_quickstarts_held_out_lists_share_no_word_with_training():
+    train, held_out = (
+        {word for row in read_rows(QUICKSTART / name) for word in row.columns["words"]}
+        for name in ("train.jsonl", "eval.jsonl")
+    )
+    assert min(len(train), len(held_out)) > 30
+    assert train.isdisjoint(held_out)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        ('The last word is "King".', 1),
+        ("king", 1),
+        ("_king_", 1),
+        ("ring, king", 0),
+        ("king it is", 0),
+        ("viking", 0),
+        ("", 0),
+    ],
+)
+def test_the_quickstarts_reward(reply, reward):
+    function = runpy.run_path(QUICKSTART / "reward.py")["names_last_word"]
+    assert function(reply, answer="king", words=["ring", "wind", "king"]) == reward

@@ -1,0 +1,163 @@
+"""Tiny models, recipes and runs, built on the fly. transformers writes the models, and is their reference."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from minirl.model.architecture import Architecture
+from minirl.model.folder import Weights
+from minirl.model.transformer import LanguageModel
+
+ROOT = Path(__file__).parent.parent
+SPECIALS = ["<s>", "<end>", "<unk>", "<think>", "</think>", "system", "user", "assistant"]
+WORDS = SPECIALS + [f"w{number}" for number in range(len(SPECIALS), 40)]
+END = 1
+VOCABULARY = 48  # more rows than the tokenizer has words, as in Qwen
+TEMPLATE = (
+    "{{ bos_token }} {% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }} {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+REWARDS = """
+def even(completion, completion_ids):
+    return sum(token % 2 == 0 for token in completion_ids) / len(completion_ids)
+
+def by_row(completion, completion_ids, kind):
+    return {"flat": 0.1, "none": None, "varied": even(completion, completion_ids)}[kind]
+"""
+
+
+def dtype_on(device):
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def write_model(path, family="qwen2", dtype=torch.float32, spread=0.12, **settings):
+    """The weights are large enough for attention to be sharp, so that a wrong position or mask shows."""
+    sizes = dict(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=104,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        bos_token_id=0,
+        eos_token_id=END,
+        pad_token_id=END,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | settings))
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in model.named_parameters():
+        weight.data.normal_(float("norm" in name), spread, generator=generator)
+        weight.data.copy_(weight.bfloat16())  # so that every dtype starts from the same values
+    model.to(dtype).save_pretrained(path)
+
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    core.add_special_tokens(SPECIALS[:5])
+    tokens = dict(bos_token="<s>", eos_token="<end>", pad_token="<end>", unk_token="<unk>")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, add_bos_token=True, **tokens)
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(path)
+    return path
+
+
+def shape_of(folder):
+    return Architecture.read(folder / "config.json")
+
+
+def weights_of(folder):
+    shape = shape_of(folder)
+    weights = Weights(folder, shape)
+    return {name: weights.read(name) for name, _ in LanguageModel.on_meta(shape).named_parameters()}
+
+
+def load(folder, device):
+    model = LanguageModel.on_meta(shape_of(folder)).to(dtype_on(device)).to_empty(device=device)
+    model.load_state_dict(weights_of(folder))
+    return model
+
+
+def load_reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def reference_distributions(model, prompt_ids, completion_ids, temperature=1.0):
+    """transformers' log-probabilities [completion, words], for one sequence alone."""
+    logits = model(torch.tensor([prompt_ids + completion_ids])).logits[0, len(prompt_ids) - 1 : -1]
+    return (logits[:, : len(WORDS)] / temperature).log_softmax(dim=-1)
+
+
+def reference_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
+    distributions = reference_distributions(model, prompt_ids, completion_ids, temperature)
+    return distributions[range(len(completion_ids)), completion_ids]
+
+
+def error(ours, reference):
+    """The norm of the difference, over the norm of the reference."""
+    ours, reference = (torch.as_tensor(x).detach().double().cpu() for x in (ours, reference))
+    assert ours.shape == reference.shape
+    return ((ours - reference).norm() / reference.norm()).item()
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def write_recipe(path, model):
+    generator = random.Random(0)
+
+    def rows(count):
+        for number in range(count):
+            prompt = " ".join(generator.choices(WORDS[len(SPECIALS) :], k=generator.randint(1, 14)))
+            yield {"prompt": prompt, "kind": ["varied", "flat", "varied", "none", "varied"][number % 5]}
+
+    write_rows(path / "train.jsonl", rows(10))
+    write_rows(path / "eval.jsonl", rows(2))
+    (path / "reward.py").write_text(REWARDS)
+    (path / "tiny.toml").write_text(f"""
+        model.path = "{model}"
+        data = {{ train = "train.jsonl", eval = "eval.jsonl" }}
+        rollout = {{ prompts_per_step = 4, group_size = 3, max_new_tokens = 20 }}
+        reward = {{ functions = "reward.py:even", workers = 1 }}
+        optim.lr = 1e-3
+        run = {{ steps = 3, log_samples = 1000 }}
+    """)
+    return path / "tiny.toml"
+
+
+class Run:
+    def __init__(self, path):
+        self.path = path
+        self.metrics, self.samples = (
+            [json.loads(line) for line in (path / name).read_text().splitlines()]
+            for name in ("metrics.jsonl", "samples.jsonl")
+        )
+        self.steps = [line for line in self.metrics if line["step"]]
+
+    def change_from(self, folder):
+        """What training added to the weights, as one vector."""
+        before, after = weights_of(folder), load_file(self.path / "model" / "model.safetensors")
+        return torch.cat([(after[name].float() - before[name].float()).flatten() for name in before])
+
+
+def torchrun(ranks, *arguments, timeout=300):
+    """Real processes over gloo."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    with subprocess.Popen([*command, *map(str, arguments)], cwd=ROOT, env=environment, **pipes) as process:
+        try:
+            output = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()  # not kill: torchrun must get the chance to end its ranks
+    return subprocess.CompletedProcess(arguments, process.returncode, *output)
