@@ -31,7 +31,8 @@ class MicroBatch:
     def per_token(self, values: Sequence[float]) -> Tensor:
         """A value for each episode, repeated for its sampled tokens: [N]."""
         counts = [len(episode.logprobs) for episode in self.episodes]
-        return torch.from_numpy(np.repeat(np.array(values, np.float32), counts)).to(self.tokens.device)
+        repeated = torch.from_numpy(np.repeat(np.array(values, np.float32), counts))
+        return repeated.to(self.tokens.device, non_blocking=True)
 
 
 def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:

@@ -35,13 +35,13 @@ class PackedAttention:
                 self.query_lengths.append(length)
                 keys.append(np.concatenate([prefix, np.arange(end, end := end + length)]))
         self.key_lengths = [len(indices) for indices in keys]
-        self.key_rows = torch.from_numpy(np.concatenate(keys)).to(device)
+        self.key_rows = torch.from_numpy(np.concatenate(keys)).to(device, non_blocking=True)
         self.query_starts, self.key_starts = (
-            torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
+            torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device, non_blocking=True)
             for lengths in (self.query_lengths, self.key_lengths)
         )
         # Upper bounds. Flash takes a bound of 1 to mean decoding, where it has no backward pass.
-        self.most_queries, self.most_keys = max(2, *self.query_lengths), max(3, *self.key_lengths)
+        self.most_queries, self.most_keys = max(2, *self.query_lengths), max(2, *self.key_lengths)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = k.index_select(0, self.key_rows), v.index_select(0, self.key_rows)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.fx.experimental._config
 from torch import Tensor, nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -17,6 +18,8 @@ def compiles_on(device: torch.device) -> bool:
 def compile_blocks(blocks: nn.ModuleList, device: torch.device) -> None:
     """All blocks share one compiled graph. Only `forward` is wrapped, which leaves FSDP2's hooks outside."""
     if compiles_on(device):
+        torch.fx.experimental._config.use_duck_shape = False  # or two sizes that are equal by chance stay tied
+        torch._dynamo.config.specialize_float = True
         for block in blocks:
             block.forward = torch.compile(block.forward, dynamic=True)
 

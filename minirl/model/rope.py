@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [T, 1, d / 2], in fp32
+Rotation = tuple[Tensor, Tensor]  # (cos, cos) and (-sin, sin), each [T, 1, d], in fp32
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,15 @@ class Rope:
 
     def rotation(self, positions: Tensor, head_width: int) -> Rotation:
         angles = positions[:, None, None].float() * _frequencies(self, head_width, positions.device)
-        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
+        cos, sin = angles.cos() * self.amplitude, angles.sin() * self.amplitude
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn each pair of channels (i, i + d / 2) of x [T, H, d]."""
     cos, sin = rotation
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    partners = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)  # unlike a concatenation, this compiles to one kernel
+    return (x * cos + partners * sin).to(x.dtype)
 
 
 @functools.cache

@@ -5,6 +5,7 @@ be queued with no word from the host. A row that has ended decodes on, harmlessl
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -41,6 +42,8 @@ class Runner:
             weight.zero_()
         self._model.model.fuse_projections()
         compile_blocks(self._model.model.layers, keys.device)
+        for tensor in itertools.chain(*pool.blocks):
+            torch._dynamo.mark_static(tensor)
 
         self._padding = Cursor(token=0, position=0, last_position=0, start=pool.scratch, seed=0)
         self.uses_graphs = keys.is_cuda and uses_flash(keys)

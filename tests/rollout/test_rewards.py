@@ -76,7 +76,7 @@ def is_running(pid):
         "async def f(answer, *, completion, other=3): return float(completion == answer)",
         "import numpy\ndef f(completion_ids, **_): return numpy.isin([ids[0] for ids in completion_ids], [10, 21])",
         "async def f(completion_ids): return [float(ids[0] in (10, 21)) for ids in completion_ids]",
-        "from signal import *\ndef f(completion, answer): signal(SIGALRM, print); alarm(9); return completion == answer",
+        "from signal import *\ndef f(completion, answer): signal(SIGALRM, id); alarm(9); return completion == answer",
     ],
 )
 def test_forms_of_function(start, source):
