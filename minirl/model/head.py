@@ -35,6 +35,13 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
 
 
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if a.dtype == torch.float32:
+        total.addmm_(a, b)
+    else:
+        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+
+
 def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
     """log softmax(hidden [N, D] @ weight [V, D].T) at targets [N], in fp32."""
     return _ChunkedHead.apply(hidden, weight, targets, softmax)
@@ -56,7 +63,7 @@ class _ChunkedHead(torch.autograd.Function):
         for rows, ids, divisors, weights in _chunks(hidden, targets, log_divisors, upstream):
             grad = _logit_gradient(product(rows, weight.T), ids, divisors, weights, ctx.softmax, weight.dtype)
             hidden_grads.append(grad @ weight)
-            weight_grad += product(grad.T, rows)
+            _add_product(weight_grad, grad.T, rows)
         return torch.cat(hidden_grads), weight_grad.to(weight.dtype), None, None
 
 

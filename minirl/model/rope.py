@@ -68,8 +68,8 @@ class Rope:
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn each pair of channels (i, i + d / 2) of x [T, H, d]."""
     cos, sin = rotation
-    partners = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)  # unlike a concatenation, this compiles to one kernel
-    return (x * cos + partners * sin).to(x.dtype)
+    first, second = x.chunk(2, dim=-1)
+    return (x * cos + torch.cat([second, first], dim=-1) * sin).to(x.dtype)
 
 
 @functools.cache
