@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from minirl import recipe
 from minirl.errors import SharedError, UserError, suggest
-from minirl.report.console import printable
+from minirl.report.console import say
 
 _USAGE = """\
 usage: minirl train [RECIPE] [--section.key VALUE ...]
@@ -53,4 +53,4 @@ def _train(arguments: list[str]) -> None:
 
 
 def _show(error: UserError) -> None:
-    print(f"error: {printable(str(error))}", file=sys.stderr, flush=True)
+    say(f"error: {error}", sys.stderr)

@@ -108,6 +108,7 @@ def _introduction(job: Job, ranks: Ranks) -> str:
         f"system  {', '.join(f'{name} = {value}' for name, value in asdict(job.plan).items())}",
         f"run     {job.folder.path}",
     ]
+    lines += [f"warning: {warning}" for warning in job.rewards.warnings]
     if job.longest > job.shape.context:
         lines.append(
             f"warning: episodes can reach {job.longest} tokens, and the model was made for {job.shape.context}."

@@ -86,6 +86,19 @@ def test_config_toml_repeats_the_run_and_another_seed_does_not(train, recipe, fo
     assert torch.equal(again.change_from(folder), first.change_from(folder))
 
 
+def test_evaluation_scores_each_held_out_row_once(train, tmp_path):
+    rows = [{"prompt": "w9", "kind": value} for value in (1, 20, 300)]
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", rows)
+    run = train(*write_reward(tmp_path, "kind if isinstance(kind, int) else 0"), "--data.eval", held_out)
+    assert (run.metrics[0]["eval_reward"], run.metrics[-1]["eval_reward"]) == (107, 107)
+
+
+def test_a_model_that_diverged_stops_the_run(train, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        train("--optim.lr", 1e30)
+    assert "not finite" in capsys.readouterr().err
+
+
 def test_evaluating_does_not_change_training(train):
     assert train("--run.eval-every", 1).samples == train("--data.eval", name="without").samples
 

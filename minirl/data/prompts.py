@@ -17,6 +17,7 @@ from minirl.errors import UserError
 
 # No real token is longer. A text beyond this many characters for each allowed token is not even tokenised.
 _CHARACTERS_PER_TOKEN = 256
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,9 @@ def _render(row: Row, tokenizer: Tokenizer) -> str:
         text = tokenizer.render(messages)
     except Exception as error:  # a template is a program, and can fail in any way
         raise row.error(f"the chat template refuses this prompt: {error}") from None
+    for message in messages:  # many templates pass over a role that they do not know
+        if message["role"] not in _ROLES and message["content"].strip() not in text:
+            raise row.error(f"the chat template leaves out the role {message['role']!r}. Use {', '.join(_ROLES)}.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -92,11 +96,10 @@ def _messages(row: Row) -> Messages:
     prompt = row.columns["prompt"]
     if not isinstance(prompt, str | list):
         raise row.error(f'"prompt" is {prompt!r:.60}, but must be text or a list of messages.')
-    if not (prompt.strip() if isinstance(prompt, str) else prompt):
-        raise row.error('"prompt" is empty.')
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    for number, message in enumerate(prompt, 1):
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    for number, message in enumerate(messages, 1):
         if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
             raise row.error(f'message {number} of "prompt" needs a "role" and a "content", both text.')
-    return prompt
+    if not any(message["content"].strip() for message in messages):
+        raise row.error('"prompt" is empty.')
+    return messages

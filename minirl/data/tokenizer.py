@@ -1,4 +1,4 @@
-"""A Hugging Face folder's tokenizer and chat template, giving the ids that transformers gives."""
+"""A Hugging Face folder's tokenizer, exactly as in `tokenizer.json`, and its chat template."""
 
 import json
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ import tokenizers
 from minirl.errors import UserError, read_json, read_text
 
 Messages = list[dict[str, Any]]
+_ENCODE_BATCH = 1024  # an encoding is many times larger than its ids
 
 
 class Tokenizer:
@@ -50,7 +51,8 @@ class Tokenizer:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Adds no special token: the template has written those that it wants."""
-        return [encoding.ids for encoding in self._core.encode_batch_fast(texts, add_special_tokens=False)]
+        batches = (texts[first : first + _ENCODE_BATCH] for first in range(0, len(texts), _ENCODE_BATCH))
+        return [each.ids for batch in batches for each in self._core.encode_batch_fast(batch, add_special_tokens=False)]
 
     def text(self, ids: Sequence[int]) -> str:
         return self._core.decode(ids, skip_special_tokens=False)

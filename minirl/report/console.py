@@ -1,7 +1,10 @@
 """What a person watching the run sees."""
 
+import os
 import re
+import sys
 from collections.abc import Mapping
+from typing import TextIO
 
 # The metrics on a step's line, with their labels and formats.
 _SHOWN = {
@@ -22,8 +25,13 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def say(text: str) -> None:
-    print(printable(text), flush=True)
+def say(text: str, file: TextIO | None = None) -> None:
+    """A closed pipe must not end a run: Ctrl-C ends `tee` just when there is a checkpoint to save."""
+    file = file or sys.stdout
+    try:
+        print(printable(text), file=file, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
 def step_line(step: int, steps: int, metrics: Mapping[str, float | None]) -> str:

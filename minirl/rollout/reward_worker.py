@@ -4,6 +4,7 @@ Calls run on the main thread, so `signal.alarm` works in them. torch is not impo
 """
 
 import asyncio
+import fcntl
 import importlib
 import importlib.util
 import inspect
@@ -11,8 +12,6 @@ import math
 import os
 import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,12 +44,13 @@ class Failure:
 Score = float | Failure | None
 
 
-def serve(descriptor: int, parent: int, specs: list[str]) -> None:
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+def serve(descriptor: int, lifeline: int, specs: list[str]) -> None:
+    _end_when_closed(lifeline)
     os.set_inheritable(descriptor, False)
     channel = Connection(descriptor)
     try:
         functions = [_load(spec) for spec in specs]
+        _check_neighbours(specs)
         signatures = [_signature(spec, function) for spec, function in zip(specs, functions, strict=True)]
     except UserError as error:
         channel.send(error)
@@ -58,6 +58,7 @@ def serve(descriptor: int, parent: int, specs: list[str]) -> None:
     channel.send(signatures)
     loop = asyncio.new_event_loop()  # one for good, since clients of async libraries bind to theirs
     while True:
+        signal.alarm(0)  # one that a reward left armed would hit the next call
         try:
             number, arguments, count = channel.recv()
         except (EOFError, ConnectionError):
@@ -72,10 +73,13 @@ def serve(descriptor: int, parent: int, specs: list[str]) -> None:
             channel.send(_scores(specs[number], result, count) if signatures[number].takes_batch else [_score(result)])
 
 
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)  # the worker leads a group of its own, with whatever a reward started
+def _end_when_closed(lifeline: int) -> None:
+    """The rank holds this pipe's other end. When that closes, Linux ends our process group with SIGIO.
+
+    That takes along whatever a reward started, and needs no thread, which a busy reward could starve.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _load(spec: str) -> Callable[..., Any]:
@@ -103,13 +107,22 @@ def _import_file(path: Path) -> ModuleType:
         if getattr(sys.modules.get(name), "__file__", None) == str(path):
             return sys.modules[name]
         name += "_"
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
+    sys.path.insert(0, str(path.parent))
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def _check_neighbours(specs: list[str]) -> None:
+    """Python keeps one module of a name, so two folders' `helpers.py` cannot both be imported."""
+    files = {Path(place) for spec in specs if (place := spec.rpartition(":")[0]).endswith(".py")}
+    for name, module in list(sys.modules.items()):
+        own = {path for file in files for path in (file.with_name(f"{name}.py"), file.parent / name / "__init__.py")}
+        is_neighbour = Path(getattr(module, "__dict__", {}).get("__file__") or "") in own - files
+        if is_neighbour and len(found := sorted(str(path) for path in own if path.exists())) > 1:
+            raise UserError(f"reward.functions: {' and '.join(found)} share a module name. Rename one.")
 
 
 def _signature(spec: str, function: Callable[..., Any]) -> Signature:

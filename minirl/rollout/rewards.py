@@ -30,11 +30,12 @@ class Rewards:
         self._threads = ThreadPoolExecutor(config.workers)
         self._workers = Workers(config.functions, config.workers, config.timeout_seconds)
         self._columns: dict[str, None] = {}
+        self.warnings: list[str] = []
         try:
             self._signatures = self._workers.signatures()
             for prompts in filter(None, datasets):
                 columns = {name: None for prompt in prompts for name in prompt.row.columns if name != "prompt"}
-                self._check_arguments(columns, prompts[0])
+                self._check_arguments(columns, prompts)
                 self._columns |= columns
         except BaseException:
             self.close()
@@ -103,12 +104,17 @@ class Rewards:
             return [reply]
         return [self._call(function, [episode], prompt)[0] for episode in episodes]  # find the ones at fault
 
-    def _check_arguments(self, columns: Iterable[str], first: Prompt) -> None:
+    def _check_arguments(self, columns: Iterable[str], prompts: Sequence[Prompt]) -> None:
         for name, signature in zip(self.names, self._signatures, strict=True):
-            offered = [*(_BATCH_ARGUMENTS if signature.takes_batch else _EPISODE_ARGUMENTS), *columns]
-            for argument in signature.required:
-                if argument not in offered:
+            ours = _BATCH_ARGUMENTS if signature.takes_batch else _EPISODE_ARGUMENTS
+            for argument in (argument for argument in signature.required if argument not in ours):
+                lacking = [prompt.row.place for prompt in prompts if argument not in prompt.row.columns]
+                if len(lacking) == len(prompts):
                     raise UserError(
-                        f"The reward function {name} needs `{argument}`, but no row from {first.row.place} on has "
-                        f"such a column. {suggest(argument, dict.fromkeys([*offered, 'completion']))}"
+                        f"The reward function {name} needs `{argument}`, but no row from {lacking[0]} on has "
+                        f"such a column. {suggest(argument, dict.fromkeys([*ours, *columns, 'completion']))}"
+                    )
+                if lacking:
+                    self.warnings.append(
+                        f"{name} gets None for `{argument}` in {len(lacking)} rows that lack it, first at {lacking[0]}."
                     )

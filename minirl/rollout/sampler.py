@@ -4,6 +4,7 @@ Groups join the batch as soon as there is room, and a sequence leaves as soon as
 it has ended. On a GPU the host looks only every few tokens, since each look leaves the card idle.
 """
 
+import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from minirl.config import RolloutConfig
 from minirl.data.episode import Episode, by_group
+from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
 from minirl.rollout.kv_pool import KVPool
@@ -110,6 +112,8 @@ class Sampler:
     def _extend(self, episode: Episode, tokens: list[float], logprobs: list[float], entropies: list[float]) -> None:
         """Keep the new tokens up to the episode's end."""
         count = min(len(tokens), self._max_new_tokens - len(episode.completion_ids))
+        if math.isnan(logprobs[0]):
+            raise UserError("The model's logits are not finite. Lower optim.lr, and check the starting weights.")
         if not self._end_ids.isdisjoint(tokens[:count]):
             count = 1 + next(place for place, token in enumerate(tokens) if token in self._end_ids)
             episode.finish = "stop"

@@ -31,15 +31,18 @@ class _Worker:
         self._specs = specs
         self._signatures: list[Signature] | None = None
         self._channel, theirs = Pipe()
+        lifeline, self._lifeline = Pipe(duplex=False)
+        descriptors = [theirs.fileno(), lifeline.fileno()]
         environment = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _PROGRAM, str(theirs.fileno()), str(os.getpid()), *specs],
+            [sys.executable, "-P", "-u", "-c", _PROGRAM, *map(str, descriptors), *specs],
             env=environment | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join([*sys.path, os.getcwd()])},
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
+            pass_fds=descriptors,
             start_new_session=True,
         )
         theirs.close()
+        lifeline.close()
 
     @property
     def alive(self) -> bool:

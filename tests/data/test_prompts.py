@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -48,6 +49,16 @@ def test_files_as_people_save_them(load, content):
 def test_a_broken_row_is_named_with_its_line(load, line, cause):
     with pytest.raises(UserError, match=rf"rows\.jsonl, line 4: .*{cause}"):
         load(CLEAN.encode() + b"\n" + line)
+
+
+def test_a_message_that_the_template_would_lose_is_refused(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    (copy / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %} w8"
+    )
+    (tmp_path / "rows").write_text('{"prompt": [{"role": "User", "content": "w9"}]}')
+    with pytest.raises(UserError, match=r"line 1: .* leaves out the role 'User'"):
+        load_prompts([str(tmp_path / "rows")], Tokenizer(copy), DataConfig())
 
 
 def test_long_prompts_are_dropped_or_refused_and_never_cut(load):

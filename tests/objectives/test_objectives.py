@@ -4,8 +4,10 @@ import statistics
 import pytest
 import torch
 
+from minirl.config import LossConfig
 from minirl.data.episode import Episode
-from minirl.objectives.grpo import set_advantages
+from minirl.data.packing import filler, pack
+from minirl.objectives.grpo import PolicyLoss, set_advantages
 from minirl.objectives.losses import clipped_surrogate, kl_estimate, sampler_correction
 
 
@@ -61,3 +63,12 @@ def test_kl_is_finite_however_far_the_reference_is():
     kl.sum().backward()
     assert kl.tolist() == pytest.approx([10, 10, math.exp(0.5) - 1.5])
     assert logprobs.grad.tolist() == pytest.approx([0, 0, 1 - math.exp(0.5)])
+
+
+def test_the_loss_corrects_for_the_sampler_and_reports_the_gap():
+    episode = Episode(1, 0, [5], [6, 7], [True, True], logprobs=[-1.5, -0.75], finish="stop", advantage=3.0)
+    logprobs = torch.full((5,), -1.0, requires_grad=True)
+    terms = PolicyLoss([episode], LossConfig(), 9)(pack([episode, filler()], torch.device("cpu")), logprobs, None)
+    terms["loss"].backward()
+    assert logprobs.grad.tolist() == pytest.approx([-1.5 * math.exp(0.5), -1.5 * math.exp(-0.25), 0, 0, 0])
+    assert terms["logprob_gap"].item() == pytest.approx((0.5 + 0.25) / 2)

@@ -174,6 +174,26 @@ def test_a_file_may_import_its_neighbours_and_be_called_math(start, tmp_path):
     assert values(score(start(source, file="math.py"))) == [4] * 4
 
 
+def test_a_files_own_neighbour_wins_and_a_clash_is_refused(start, tmp_path, monkeypatch):
+    for value, name in enumerate(["a", "b", "."]):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "helpers.py").write_text(f"VALUE = {value}")
+        (tmp_path / name / "r.py").write_text("import helpers\ndef f(completion): return helpers.VALUE")
+    monkeypatch.chdir(tmp_path)
+    assert values(score(start("", functions=(f"{tmp_path}/b/r.py:f",)))) == [1] * 4
+    with pytest.raises(UserError, match=r"a/helpers\.py and .*b/helpers\.py share a module name"):
+        start("", functions=(f"{tmp_path}/a/r.py:f", f"{tmp_path}/b/r.py:f"))
+
+
+def test_an_alarm_left_armed_does_not_hit_the_next_call(start):
+    assert values(score(start("import signal\ndef f(completion): return signal.alarm(50)", workers=1))) == [0] * 4
+
+
+def test_rows_that_lack_a_needed_column_are_pointed_out(start):
+    [warning] = start("def f(completion, answer, extra): ...").warnings
+    assert "`extra` in 1 rows that lack it, first at rows, line 2" in warning
+
+
 def test_a_function_in_a_module(start, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert values(score(start("def f(completion): return 5", functions=("reward:f",)))) == [5] * 4
@@ -203,11 +223,11 @@ def test_an_episode_is_scored_while_others_still_decode(start, tmp_path):
 def test_a_busy_worker_and_its_children_end_when_their_rank_is_killed(tmp_path):
     pids = tmp_path / "pids"
     (tmp_path / "reward.py").write_text(
-        "import os, subprocess\n"
+        "import os, re, subprocess\n"
         "def f(completion):\n"
         "    child = subprocess.Popen(['sleep', '100'])\n"
         f"    print(os.getpid(), child.pid, file=open({str(pids)!r}, 'w'), flush=True)\n"
-        "    child.wait()\n"
+        "    re.match('(a+)+$', 'a' * 99 + 'b')\n"
     )
     program = f"Workers(['{tmp_path}/reward.py:f'], 1, 100).call(0, dict(completion=''), 1)"
     command = [sys.executable, "-c", f"from minirl.rollout.workers import Workers; {program}"]
