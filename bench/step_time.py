@@ -35,6 +35,7 @@ def settings(name: str, folder: Path, steps: int) -> list[str]:
         "loss.kl-coef": workload.kl_coef,
         "optim.lr": 1e-6,
         "run.steps": steps,
+        "run.keep-checkpoints": 0,
     }
     return [f"--{key}={value}" for key, value in values.items()]
 

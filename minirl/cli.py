@@ -2,29 +2,35 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import tyro
 
 from minirl import recipe
-from minirl.errors import SharedError, UserError, suggest
+from minirl.errors import SharedError, Stopped, UserError, suggest
 from minirl.report.console import say
 
 _USAGE = """\
 usage: minirl train [RECIPE] [--section.key VALUE ...]
+       minirl export RUN_DIR [--step N] [--output FOLDER] [--dtype DTYPE]
 
-`minirl train --help` lists the settings. For several ranks: torchrun --nproc-per-node N -m minirl train"""
+Each command has a --help. For several ranks: torchrun --nproc-per-node N -m minirl train"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    commands: dict[str, Callable[[list[str]], None]] = {"train": _train, "export": _export}
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
             print(_USAGE)
-        elif command == "train":
-            _train(arguments)
+        elif command in commands:
+            commands[command](arguments)
         else:
-            raise UserError(f"There is no command {command}. {suggest(command, ['train'])}")
+            raise UserError(f"There is no command {command}. {suggest(command, commands)}")
     except UserError as error:
-        _show(error)
+        say(f"error: {error}", sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -37,20 +43,46 @@ def _train(arguments: list[str]) -> None:
     # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from minirl import rl
+    from minirl.engine.heartbeat import Heartbeat
     from minirl.engine.ranks import Ranks
 
-    ranks = Ranks.join()
-    try:
-        with ranks.together():
-            config = recipe.parse(arguments)
-        rl.train(config, ranks)
-    except SharedError as error:
-        if ranks.is_first:
-            _show(error)
-        ranks.leave()  # waits for the message: torchrun ends every rank as soon as one exits
-        sys.exit(1)
+    ranks, exit_code = Ranks.join(), 0
+    with Heartbeat(ranks) as heartbeat:
+        try:
+            with ranks.together():
+                config = recipe.parse(arguments)
+            heartbeat.configure(config.system.stall_seconds, config.run.dir)
+            rl.train(config, ranks)
+        except Stopped as stop:
+            exit_code = 128 + stop.args[0]
+        except SharedError as error:
+            exit_code = 1
+            if ranks.is_first:
+                say(f"error: {error}", sys.stderr)
+        ranks.meet()  # torchrun ends every rank as soon as one exits with an error
     ranks.leave()
+    if exit_code:
+        sys.exit(exit_code)
 
 
-def _show(error: UserError) -> None:
-    say(f"error: {error}", sys.stderr)
+def _export(arguments: list[str]) -> None:
+    def export(
+        run_dir: Path,
+        /,
+        step: Literal["last", "best"] | int = "last",
+        output: Path | None = None,
+        dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    ) -> None:
+        """Write one of a run's checkpoints as a Hugging Face folder.
+
+        Args:
+            run_dir: The run folder.
+            step: The newest checkpoint, the one with the highest eval_reward, or that of a given step.
+            output: Where to write. By default RUN_DIR/model-step-N.
+            dtype: By default that of the run's own export.
+        """
+        from minirl.engine.export import export_checkpoint
+
+        say(f"The model is in {export_checkpoint(run_dir, step, output, dtype)}")
+
+    tyro.cli(export, args=arguments, prog="minirl export")

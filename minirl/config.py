@@ -9,6 +9,7 @@ from minirl.errors import UserError
 Auto = Literal["auto"]
 Gather = Literal["update", "block"]
 Reduce = Literal["update", "micro_batch"]
+Sharding = Literal["full", "hybrid"]
 Average = Literal["token", "sequence", "constant"]
 
 
@@ -106,6 +107,12 @@ class RunConfig:
     """Decides the order of prompts and every sampled token."""
     eval_every: int = 50
     """Steps between evaluations, beside those before the first step and after the last. 0: only those."""
+    save_every: int = 50
+    """Steps between checkpoints, beside those at the end and on a stop. 0: only those."""
+    keep_checkpoints: int = 2
+    """How many of the newest checkpoints to keep. With 0, none is saved."""
+    keep_best: int = 0
+    """How many with the highest `eval_reward` to keep as well. Above 0, each evaluation saves one."""
     log_samples: int = 32
     """Episodes written to `samples.jsonl` in each step."""
     export_dtype: Auto | Literal["float32", "bfloat16"] = "auto"
@@ -114,8 +121,10 @@ class RunConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SystemConfig:
-    """Speed against memory. These change results by rounding at most."""
+    """How the machines are used. These change results by rounding at most."""
 
+    sharding: Sharding = "full"
+    """Shard over all ranks, or (hybrid) within each node, with a replica on every node."""
     gather: Auto | Gather = "auto"
     """Gather each block's weights once for an update, or around each use to save memory."""
     reduce: Auto | Reduce = "auto"
@@ -128,6 +137,8 @@ class SystemConfig:
     """The most sequences that a rank decodes at once."""
     kv_pool_tokens: Auto | int = "auto"
     """The size of each rank's KV pool."""
+    stall_seconds: float = 120.0
+    """End the job, and name the cause, after this long without progress. 0 is off, for debuggers."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,4 +209,7 @@ def check(config: Config) -> None:
     require("rollout.temperature", not 0 < rollout.temperature < 1e-6, "0 for greedy, or at least 1e-6")
     require("reward.timeout_seconds", 0 < reward.timeout_seconds <= 1e6, "above 0 and at most 1,000,000")
     require("reward.weights", len(reward.weights) in (0, len(reward.functions)), "one for each function")
+    require("system.stall_seconds", not 0 < config.system.stall_seconds < 3, "0 for off, or at least 3")
+    keeps_best = config.run.keep_best == 0 or bool(config.data.eval and config.run.keep_checkpoints)
+    require("run.keep_best", keeps_best, "0 unless data.eval is set and run.keep_checkpoints is above 0")
     require("optim.betas", max(config.optim.betas) < 1, "below 1")

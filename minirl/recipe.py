@@ -16,7 +16,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import tyro
 
 from minirl.config import Config, check, dotted, flatten
-from minirl.errors import UserError, read_text, suggest
+from minirl.errors import UserError, suggest
+from minirl.files import read_text
 
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -29,7 +30,7 @@ def parse(arguments: Sequence[str]) -> Config:
     config, name = Config(), "run"
     if not flags[0].startswith("-"):
         path = _find(flags.pop(0))
-        config, name = _anchor(_read(path), path.parent), path.stem
+        config, name = _anchor(read(path), path.parent), path.stem
     config = _apply_flags(config, flags)
     config = _anchor(override(config, {"run.dir": config.run.dir or f"runs/{name}"}), Path.cwd())
     check(config)
@@ -67,7 +68,7 @@ def _find(recipe: str) -> Path:
     return shipped[recipe]
 
 
-def _read(path: Path) -> Config:
+def read(path: Path) -> Config:
     try:
         tree = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from minirl.model.folder import Weights
+from minirl.report.run_folder import RunFolder
 from tests import tiny
+from tests.jobs import torchrun
 
 
 @pytest.fixture
@@ -64,27 +66,41 @@ def test_an_unsuitable_model(refusal, folder, tmp_path, edit_json, change, cause
     assert cause in refusal("--model.path", copy)
 
 
-def test_no_run_and_no_file_of_the_users_is_overwritten(train, refusal):
+def contents(path):
+    return {file: file.read_bytes() for file in path.rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+def test_a_finished_run_is_left_alone(train, capsys):
+    before = contents(train().path)
+    assert contents(train().path) == before
+    assert "already finished" in capsys.readouterr().out
+
+
+def test_a_folder_that_is_not_this_runs_is_refused_and_unchanged(train, refusal, tmp_path):
     path = train().path
 
-    def assert_refused(cause):
-        before = {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
-        assert cause in refusal()
-        assert {file: file.read_bytes() for file in path.rglob("*") if file.is_file()} == before
+    def assert_refused(cause, *flags):
+        before = contents(path)
+        assert cause in refusal(*flags)
+        assert contents(path) == before
 
-    assert_refused("a finished run")
-    shutil.rmtree(path / "model")
-    assert_refused("the steps of another run")
-    (path / "metrics.jsonl").unlink()
+    assert_refused("optim.lr: 0.001 and 0.5\n  run.seed: 0 and 1\n", "--optim.lr", 0.5, "--run.seed", 1)
+    assert_refused("has already done 3", "--run.steps", 2)
+    with RunFolder(path).lock():
+        assert_refused("Another run is using", "--run.steps", 4)
+    tiny.write_rows(tmp_path / "train.jsonl", [{"prompt": "w9"}])
+    assert_refused("data.train have changed", "--run.steps", 4)
+    shutil.rmtree(path / "checkpoints")
+    assert_refused("no checkpoint to go on from", "--run.steps", 4)
     (path / "config.toml").write_text("# my own recipe")
-    assert_refused("config.toml")
+    assert_refused("config.toml, which is not a minirl run's")
 
 
 def test_three_ranks_give_one_message(recipe):
-    result = tiny.torchrun(3, "train.py", recipe, "--rollout.group-sise", 4)
-    assert result.returncode != 0
-    assert (result.stdout + result.stderr).count("Did you mean rollout.group_size?") == 1
-    assert "minirl/" not in result.stderr.replace(str(tiny.ROOT), "")  # torchrun adds a traceback, but none is ours
+    result = torchrun(3, "train.py", recipe, "--rollout.group-sise", 4)
+    assert result.code != 0
+    assert result.output.count("Did you mean rollout.group_size?") == 1
+    assert "minirl/" not in result.output.replace(str(tiny.ROOT), "")  # torchrun adds a traceback, but none is ours
 
 
 def test_help_lists_the_settings_without_importing_torch():

@@ -1,12 +1,10 @@
 """Tiny models, recipes and runs, built on the fly. transformers writes the models, and is their reference."""
 
 import json
-import os
 import random
-import subprocess
-import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -148,16 +146,16 @@ class Run:
         before, after = weights_of(folder), load_file(self.path / "model" / "model.safetensors")
         return torch.cat([(after[name].float() - before[name].float()).flatten() for name in before])
 
+    def assert_same(self, other, folder, exactly=False):
+        """The same samples, and the same metrics and weights: to rounding, or to the bit."""
+        rounded = () if exactly else ("logprobs",)
+        assert [_without(x, *rounded) for x in self.samples] == [_without(x, *rounded) for x in other.samples]
+        varying = "seconds", "rollout_seconds", "update_seconds", "micro_batches", "peak_gib"
+        for line, expected in zip(self.metrics, other.metrics, strict=True):
+            line, expected = _without(line, *varying), _without(expected, *varying)
+            assert line == (expected if exactly else pytest.approx(expected, rel=1e-4, abs=1e-5))
+        assert error(self.change_from(folder), other.change_from(folder)) <= (0 if exactly else 1e-3)
 
-def torchrun(ranks, *arguments, timeout=300):
-    """Real processes over gloo."""
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path])
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    with subprocess.Popen([*command, *map(str, arguments)], cwd=ROOT, env=environment, **pipes) as process:
-        try:
-            output = process.communicate(timeout=timeout)
-        finally:
-            process.terminate()  # not kill: torchrun must get the chance to end its ranks
-    return subprocess.CompletedProcess(arguments, process.returncode, *output)
+
+def _without(record, *names):
+    return {name: value for name, value in record.items() if name not in names}

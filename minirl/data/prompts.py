@@ -4,6 +4,7 @@ The order is a function of the seed and the step, so there is no iterator whose 
 """
 
 import functools
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,10 @@ class Prompt:
 class Prompts:
     kept: list[Prompt]
     dropped: int
+
+    def hash(self) -> int:
+        """Of the rows' text and not of their ids, because some chat templates write today's date."""
+        return functools.reduce(lambda crc, p: zlib.crc32(ascii(p.row.columns["prompt"]).encode(), crc), self.kept, 0)
 
     def for_step(self, step: int, count: int, seed: int) -> list[Prompt]:
         """The `count` prompts of a step (from 1). Each pass over the data has an order of its own."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirl.errors import UserError, read_text
+from minirl.errors import UserError
+from minirl.files import read_text
 
 
 @dataclass(frozen=True)

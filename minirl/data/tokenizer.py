@@ -13,7 +13,8 @@ import jinja2.parser
 import jinja2.sandbox
 import tokenizers
 
-from minirl.errors import UserError, read_json, read_text
+from minirl.errors import UserError
+from minirl.files import read_json, read_text
 
 Messages = list[dict[str, Any]]
 _ENCODE_BATCH = 1024  # an encoding is many times larger than its ids

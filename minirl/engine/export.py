@@ -1,48 +1,71 @@
-"""The sharded policy as a Hugging Face folder, which gets its name only once it is whole.
+"""The policy as a Hugging Face folder: from its shards at the end of a run, or from a checkpoint.
 
-Tensors are gathered one at a time, and rank 0 holds one file's worth of them on the host.
+Either way the host holds one file's worth of tensors at a time.
 """
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from minirl.data.tokenizer import Tokenizer
+from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.ranks import Ranks
+from minirl.engine.tensor_files import read_into
 from minirl.errors import UserError
-from minirl.model.folder import divide_into_files, write_description, write_tensors
+from minirl.model.architecture import Architecture
+from minirl.model.folder import FolderWriter
+from minirl.model.transformer import LanguageModel
+from minirl.progress import progress
 
 
 @torch.no_grad()
 def export(module: nn.Module, folder: Path, source: Path, end_ids: list[int], dtype: torch.dtype, ranks: Ranks) -> None:
-    @contextlib.contextmanager
-    def writing() -> Iterator[None]:
-        with ranks.together():  # the others wait here for the disk, and not inside NCCL
-            try:
-                yield
-            except (OSError, SafetensorError) as error:
-                raise UserError(f"Cannot write the model to {folder}: {error}.") from None
-
+    progress.enter("export")
     parameters = dict(module.named_parameters())
-    sizes = {name: parameter.numel() * dtype.itemsize for name, parameter in parameters.items()}
-    draft = folder.with_name(f"{folder.name}.partial")
-    with writing():
+    writer = FolderWriter(folder, parameters, dtype)
+    with ranks.together():  # the others wait for the disk here, and not inside NCCL
         if ranks.is_first:
-            write_description(draft, source, sizes, dtype, end_ids)
-    for file, names in divide_into_files(sizes).items():
+            writer.begin(source, end_ids)
+    for file, names in writer.files.items():
         tensors = {}
         for name in names:
             whole = cast(DTensor, parameters[name].detach().to(dtype)).full_tensor()
             if ranks.is_first:
                 tensors[name] = whole.cpu()
-        with writing():
+            progress.tick(whole)
+        with ranks.together():
             if ranks.is_first:
-                write_tensors(draft / file, tensors)
-    with writing():
+                writer.write(file, tensors)
+    with ranks.together():
         if ranks.is_first:
-            draft.rename(folder)
+            writer.finish()
+
+
+def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype_name: str) -> Path:
+    """In one process, on the CPU. A checkpoint holds its own config and tokenizer, so nothing else is read."""
+    folder = CheckpointFolder(run_dir / "checkpoints")
+    if not (steps := folder.steps()):
+        raise UserError(f"There is no checkpoint in {folder.path}.")
+    chosen = {"last": steps, "best": folder.best_first()}[step] if isinstance(step, str) else [step]
+    if not chosen or chosen[0] not in steps:
+        wanted = "that was evaluated" if step == "best" else f"of step {step}"
+        raise UserError(f"{folder.path} has no checkpoint {wanted}. Its steps are {sorted(steps)}.")
+    checkpoint, output = folder.of(chosen[0]), output or run_dir / f"model-step-{chosen[0]}"
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} already exists. Give another --output.")
+
+    manifest = Manifest.read(checkpoint)
+    manifest.verify(checkpoint, manifest.files)
+    dtype = getattr(torch, manifest.export_dtype if dtype_name == "auto" else dtype_name)
+    shapes = dict(LanguageModel.on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
+    writer = FolderWriter(output, shapes, dtype)
+    writer.begin(checkpoint, Tokenizer(checkpoint).end_ids)
+    for file, names in writer.files.items():
+        tensors = {name: torch.empty(shapes[name].shape, dtype=dtype) for name in names}
+        read_into({f"policy/weight/{name}": tensor for name, tensor in tensors.items()}, checkpoint)
+        writer.write(file, tensors)
+    writer.finish()
+    return output

@@ -18,6 +18,7 @@ from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import Schedule
 from minirl.engine.sharded import ShardedModel
 from minirl.model.head import Softmax
+from minirl.progress import progress
 
 # From a micro-batch, the policy's log-probabilities and the reference's, if there is one, to named
 # scalars that add up over micro-batches and ranks. The one called "loss" is minimised.
@@ -34,9 +35,9 @@ class Learner:
         plan: Plan,
         ranks: Ranks,
     ) -> None:
-        self._policy, self._reference, self._softmax = policy, reference, softmax
-        self._lr, self._plan, self._ranks = config.lr, plan, ranks
-        self._optimizer = Optimizer(policy.module, config, ranks)
+        self.policy, self._reference, self._softmax = policy, reference, softmax
+        self._plan, self._ranks = plan, ranks
+        self.optimizer = Optimizer(policy.module, config, ranks, ranks.shards(plan.sharding))
 
     def update(self, episodes: Sequence[Episode], objective: Objective) -> dict[str, float]:
         """Gives the objective's sums over all ranks, and what the optimizer has to report."""
@@ -45,19 +46,21 @@ class Learner:
         batches = [pack(share or [filler()], ranks.device) for share in shares]
         references = self._score(self._reference, batches) if self._reference else [None] * len(batches)
 
+        progress.enter("update")
         parts = []
-        for number in self._policy.follow(Schedule.for_update(plan.gather, plan.reduce, len(batches))):
+        for number in self.policy.follow(Schedule.for_update(plan.gather, plan.reduce, len(batches))):
             batch = batches[number]
-            terms = objective(batch, self._policy.logprobs(batch, self._softmax), references[number])
+            terms = objective(batch, self.policy.logprobs(batch, self._softmax), references[number])
             terms["loss"].backward()
             parts.append(torch.stack(list(terms.values())).detach())
-        grad_norm = self._optimizer.step()
+        stepped = self.optimizer.step()
 
         by_rank = ranks.gather(torch.stack(parts).sum(dim=0).tolist())
         sums = dict(zip(terms, map(sum, zip(*by_rank, strict=True)), strict=True))
-        return sums | {"grad_norm": grad_norm, "lr": self._lr, "skipped_updates": self._optimizer.skipped}
+        return sums | stepped | {"micro_batches": len(batches)}
 
     @torch.no_grad()
     def _score(self, model: ShardedModel, batches: list[MicroBatch]) -> list[Tensor | None]:
+        progress.enter("reference")
         schedule = Schedule.for_scoring(self._plan.gather, len(batches))
         return [model.logprobs(batches[number], self._softmax) for number in model.follow(schedule)]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from minirl.config import Config, Gather, Reduce
+from minirl.config import Config, Gather, Reduce, Sharding
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.head import CHUNK_TOKENS
@@ -23,8 +23,9 @@ _MOST_DECODE_BATCH = {"cuda": 512, "cpu": 64}
 
 @dataclass(frozen=True)
 class Plan:
-    """The fields of `SystemConfig`, each with a definite value."""
+    """The settings in `SystemConfig` that decide memory and traffic, each with a definite value."""
 
+    sharding: Sharding
     gather: Gather
     reduce: Reduce
     micro_batch_tokens: int
@@ -40,6 +41,7 @@ def make_plan(
     longest: int,
     episodes: int,
     ranks: int,
+    shards: int,
     free_bytes: int,
     device_type: str,
     dtype: torch.dtype,
@@ -53,7 +55,7 @@ def make_plan(
     size, references = dtype.itemsize, int(config.loss.kl_coef > 0)
     parameters = sum(weight.numel() for weight in LanguageModel.on_meta(shape).parameters())
     spare = _USABLE * free_bytes
-    spare -= parameters * ((16 + size * references) / ranks + size)  # shards with Adam's state; the sampler's copy
+    spare -= parameters * ((16 + size * references) / shards + size)  # shards with Adam's state; the sampler's copy
     spare -= shape.vocabulary * (CHUNK_TOKENS[device_type] * 8 + shape.width * 12)  # the head's buffers
 
     decode_batch = choose("decode_batch", min(math.ceil(episodes / ranks), _MOST_DECODE_BATCH[device_type]))
@@ -78,4 +80,4 @@ def make_plan(
     token_bytes = (shape.blocks - checkpointed + 2) * block_bytes + checkpointed * shape.width * size
     fitting = max(1024, int(spare / token_bytes) // 1024 * 1024)
     micro_batch_tokens = choose("micro_batch_tokens", min(fitting, _MOST_MICRO_BATCH_TOKENS[device_type]))
-    return Plan(gather, reduce, micro_batch_tokens, checkpointed, decode_batch, kv_pool_tokens)
+    return Plan(config.system.sharding, gather, reduce, micro_batch_tokens, checkpointed, decode_batch, kv_pool_tokens)

@@ -1,21 +1,25 @@
-"""The ranks of a job, and the channel on which they talk about everything but weights.
+"""The ranks of a job, and the channels on which they talk.
 
 Weights and gradients travel over NCCL, which gives up after ten minutes. Episodes, metrics and errors
-go over gloo, where waiting is allowed, and ranks meet there before each phase that uses NCCL.
+go over gloo, where waiting is allowed, and ranks meet there before each phase that uses NCCL. So
+healthy waiting never runs into a timeout, and stalls are left to the watchdog.
 """
 
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from minirl.errors import SharedError, UserError
+from minirl.config import Sharding
+from minirl.engine.rendezvous import fresh_store
+from minirl.errors import SharedError, Stopped, UserError, differences
+from minirl.progress import progress
 
 _Value = TypeVar("_Value")
 _PATIENCE = timedelta(days=1)
@@ -24,34 +28,48 @@ _PATIENCE = timedelta(days=1)
 @dataclass(frozen=True)
 class Ranks:
     rank: int
-    count: int
-    on_this_node: int
+    nodes: list[int]
+    """Each rank's node."""
     device: torch.device
-    mesh: DeviceMesh
-    _channel: Any
+    channel: Any = None
+    save_channel: Any = None
+    """For the thread that saves in the background, whose order among the main thread's collectives is not fixed."""
+    store_address: tuple[str, int, str] | None = None
+    _meshes: dict[tuple[int, ...], DeviceMesh] = field(default_factory=dict)
+    _weight_channels: list[Any] = field(default_factory=list)
 
     @classmethod
     def join(cls) -> "Ranks":
         """Join the job that torchrun started, or else be a job of one."""
-        on_this_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        options: dict[str, Any] = (
-            {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-        )
+        store, prefix, rank, count = fresh_store()
+        options: dict[str, Any] = {"store": store, "rank": rank, "world_size": count}
         # With too few GPUs the ranks still meet, on the CPU, so that `check_devices` can say so once.
-        if torch.cuda.device_count() >= on_this_node:
+        if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
             torch.cuda.set_device(device)
             dist.init_process_group("nccl", device_id=device, **options)
         else:
             device = torch.device("cpu")
             dist.init_process_group("gloo", **options)
-        count = dist.get_world_size()
-        channel = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        return cls(dist.get_rank(), count, on_this_node, device, init_device_mesh(device.type, (count,)), channel)
+        channels = [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)]
+        address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix) if prefix else None
+        ranks = cls(rank, [0] * count, device, channels[0], channels[1], address)
+        return replace(ranks, nodes=ranks.gather(int(os.environ.get("GROUP_RANK", 0))))
 
     def leave(self) -> None:
-        self.meet()
         dist.destroy_process_group()
+
+    @property
+    def count(self) -> int:
+        return len(self.nodes)
+
+    @property
+    def node(self) -> int:
+        return self.nodes[self.rank]
+
+    @property
+    def on_this_node(self) -> int:
+        return self.nodes.count(self.node)
 
     @property
     def is_first(self) -> bool:
@@ -69,12 +87,44 @@ class Ranks:
             name = torch.cuda.get_device_name(self.device)
             raise UserError(f"The {name} lacks bf16 and flash attention. An A100 or a newer card is needed.")
 
+    def free_bytes(self) -> int:
+        """The memory that this rank can count on."""
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self.on_this_node
+
+    def shards(self, sharding: Sharding) -> int:
+        """Over how many ranks one copy of the model is spread. Rank r holds shard r % shards."""
+        if sharding == "full":
+            return self.count
+        if len(sizes := {self.nodes.count(node) for node in self.nodes}) > 1:
+            raise SharedError(f'system.sharding = "hybrid" needs nodes of one size, not of {sorted(sizes)} ranks.')
+        return self.on_this_node
+
+    def mesh(self, sharding: Sharding) -> DeviceMesh:
+        """Ranks as FSDP2 sees them. The first call is a collective."""
+        shards = self.shards(sharding)
+        shape = (shards,) if shards == self.count else (self.count // shards, shards)
+        if shape not in self._meshes:
+            names = ("replica", "shard")[-len(shape) :]
+            self._meshes[shape] = mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+            self._weight_channels.extend(mesh.get_all_groups())
+        return self._meshes[shape]
+
+    def for_saving(self) -> Self:
+        return replace(self, channel=self.save_channel)
+
+    def collectives_issued(self) -> tuple[int, int]:
+        """By the main thread, and by the one that saves. torch counts them as they are queued."""
+        main = sum(group._get_sequence_number_for_group() for group in [self.channel, *self._weight_channels])
+        return main, self.save_channel._get_sequence_number_for_group()
+
     def gather(self, value: _Value) -> list[_Value]:
-        """Every rank's value, on every rank."""
+        """Every rank's value, on every rank. The schedule calls this a meeting."""
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value, group=self._channel)
+        dist.all_gather_object(values, value, group=self.channel)
         return values
 
     def meet(self) -> None:
@@ -88,29 +138,32 @@ class Ranks:
         return [item for run in self.gather(items) for item in run]
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Meet after a block that has no collective. A `UserError` on any rank is then raised on all."""
-        message = None
+    def together(self, phase_after: str | None = None) -> Iterator[None]:
+        """Meet after a block of this rank's own work. A `UserError` or `Stopped` on any rank is raised on all."""
+        outcome: UserError | Stopped | None = None
         try:
             yield
-        except UserError as error:
-            message = str(error)
-        messages = self.gather(message)
-        for rank, message in enumerate(messages):
-            if message is not None:
-                raise SharedError(message if rank == 0 else f"On rank {rank}: {message}")
+        except (UserError, Stopped) as error:
+            outcome = error
+        if phase_after:
+            progress.enter(phase_after)
+        outcomes = self.gather(outcome)
+        for outcome in outcomes:
+            if isinstance(outcome, Stopped):  # comes first, because the signal may have caused the errors
+                raise outcome
+        for rank, outcome in enumerate(outcomes):
+            if outcome:
+                raise SharedError(
+                    f"On rank {rank}: {outcome}" if rank and not isinstance(outcome, SharedError) else str(outcome)
+                )
+
+    def stop_if_asked(self) -> None:
+        with self.together():
+            progress.check_stop()
 
     def require_same(self, facts: dict[str, Any]) -> None:
         """Ranks that disagree about a run would sooner or later disagree about its collectives."""
         first, *others = self.gather(facts)
         for rank, other in enumerate(others, 1):
-            if lines := [
-                f"  {name}: {first[name]} and {other.get(name)}" for name in first if first[name] != other.get(name)
-            ]:
-                raise SharedError("\n".join([f"Ranks 0 and {rank} were not started alike:", *lines]))
-
-    def free_bytes(self) -> int:
-        """The memory that this rank can count on."""
-        if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[0]
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self.on_this_node
+            if lines := differences(first, other):
+                raise SharedError(f"Ranks 0 and {rank} were not started alike:\n{lines}")

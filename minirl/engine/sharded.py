@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from minirl.data.packing import MicroBatch
+from minirl.engine.plan import Plan
 from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import Schedule
 from minirl.model.architecture import Architecture
@@ -20,30 +22,25 @@ from minirl.model.compiling import compile_blocks
 from minirl.model.folder import Weights
 from minirl.model.head import Softmax
 from minirl.model.transformer import LanguageModel
+from minirl.progress import progress
 
 
 class ShardedModel:
-    def __init__(
-        self,
-        shape: Architecture,
-        weights: Weights,
-        ranks: Ranks,
-        *,
-        trained: bool,
-        checkpointed_blocks: int = 0,
-    ) -> None:
+    def __init__(self, shape: Architecture, plan: Plan, ranks: Ranks, *, trained: bool) -> None:
         """A trained model keeps fp32 shards. A frozen one keeps them in the dtype of the arithmetic."""
+        self._ranks, self._shards = ranks, ranks.shards(plan.sharding)
         self.module = LanguageModel.on_meta(shape).to(torch.float32 if trained else ranks.dtype)
         self.module.requires_grad_(trained)
         blocks = self.module.model.layers
         compile_blocks(blocks, ranks.device)
-        for block in list(blocks)[:checkpointed_blocks]:
+        progress.tick_through(blocks)
+        for block in list(blocks)[: plan.activation_checkpointing if trained else 0]:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
         # Inputs are not cast, because the rotation is meant to stay in fp32.
         precision = MixedPrecisionPolicy(ranks.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*blocks, self.module]:
-            unit = fully_shard(module, mesh=ranks.mesh, mp_policy=precision, reshard_after_forward=False)
+            unit = fully_shard(module, mesh=ranks.mesh(plan.sharding), mp_policy=precision, reshard_after_forward=False)
             unit.set_reshard_after_backward(False, recurse=False)
             unit.set_gradient_divide_factor(1.0)  # sum gradients: it takes both calls, on every unit
             unit.set_force_sum_reduction_for_comms(True)
@@ -53,11 +50,15 @@ class ShardedModel:
             later.set_modules_to_backward_prefetch([earlier])
 
         self.module.to_empty(device=ranks.device)
+
+    def load(self, weights: Weights) -> None:
+        """Reads this rank's rows, and no others."""
         for name, parameter in self.module.named_parameters():
-            shard = local(parameter.detach())
-            if len(shard):
-                first = ranks.rank * -(-len(parameter) // ranks.count)  # FSDP2 cuts rows as torch.chunk does
+            if len(shard := local(parameter.detach())):
+                rows = math.ceil(len(parameter) / self._shards)  # FSDP2 cuts as torch.chunk does
+                first = self._ranks.rank % self._shards * rows
                 shard.copy_(weights.read(name, slice(first, first + len(shard))))
+            progress.tick()
 
     def logprobs(self, batch: MicroBatch, softmax: Softmax) -> Tensor:
         """[N]. Call it once for each micro-batch that `follow` yields."""
@@ -69,16 +70,19 @@ class ShardedModel:
         for block in self._blocks:
             block.set_reshard_after_forward(not schedule.keep_blocks)
             block.set_reshard_after_backward(not schedule.keep_blocks)
-        for _ in _gather_in_turn(self._units if schedule.keep_blocks else [self._root]):
-            pass
         for number, reduce in enumerate(schedule.reduce_after):
+            self._ranks.stop_if_asked()  # also the meeting that comes before NCCL
+            if number == 0:
+                list(_gather_in_turn(self._units if schedule.keep_blocks else [self._root]))
             self._root.set_requires_gradient_sync(reduce)
+            self._root.set_requires_all_reduce(number == len(schedule.reduce_after) - 1)  # across replicas, once
             yield number
         for unit in self._units:
             unit.reshard()  # or the optimizer would see no gradients, and the next pass stale weights
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every weight in the dtype of the arithmetic, at one all-gather a unit. Each is valid until the next."""
+        progress.enter("refresh")
         names = {module: name for name, module in self.module.named_modules()}
         for unit in _gather_in_turn(self._units):
             module = cast(nn.Module, unit)
@@ -98,5 +102,6 @@ def _gather_in_turn(units: Sequence[FSDPModule]) -> Iterator[FSDPModule]:
     pending: Any = units[0].unshard(async_op=True)
     for unit, following in itertools.zip_longest(units, units[1:]):
         pending.wait()
+        progress.tick(next(cast(nn.Module, unit).parameters()))
         pending = following and following.unshard(async_op=True)
         yield unit

@@ -1,25 +1,30 @@
 """Hugging Face folders in and out: finding one, reading rows of its tensors, and writing a new one."""
 
+import contextlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minirl.errors import UserError, read_json
+from minirl.errors import UserError
+from minirl.files import bytes_under, read_json
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import LanguageModel
+from minirl.progress import progress
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_TOKENIZER_FILES = (
+_DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
@@ -40,12 +45,13 @@ def locate(path: str, *, with_weights: bool, show_progress: bool) -> Path:
         return Path(path)
     if os.path.isabs(path):
         raise UserError(f"model.path: {path} is not a folder.")
-    files = ["config.json", "generation_config.json", *_TOKENIZER_FILES]
-    files += [_INDEX, "model*.safetensors"] if with_weights else []
+    files = [*_DESCRIPTION_FILES, *([_INDEX, "model*.safetensors"] if with_weights else [])]
+    cache = Path(constants.HF_HUB_CACHE, f"models--{path.replace('/', '--')}")
     if not show_progress:
         disable_progress_bars()
     try:
-        return Path(snapshot_download(path, allow_patterns=files))
+        with progress.shown_by(lambda: bytes_under(cache)):
+            return Path(snapshot_download(path, allow_patterns=files))
     except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base
         reason = " ".join(str(error).split())
         raise UserError(f"model.path: {path} is not a folder, and the hub did not give it. {reason}") from None
@@ -110,34 +116,59 @@ def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(files):05}.safetensors": names for n, names in enumerate(files, 1)}
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    save_file(tensors, path, metadata={"format": "pt"})
-    shutil.copymode(path.with_name("config.json"), path)  # safetensors would let only the owner read it
-
-
-def write_description(
-    folder: Path, source: Path, sizes: Mapping[str, int], dtype: torch.dtype, end_ids: list[int]
-) -> None:
-    """Write all but the tensors: the source's tokenizer unchanged, its configs updated, and the index."""
-
-    def write(name: str, content: object) -> None:
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
-
-    folder.mkdir(exist_ok=True)
-    for name in _TOKENIZER_FILES:
+def copy_description(source: Path, folder: Path) -> None:
+    """All of a model's folder but its weights."""
+    folder.mkdir(parents=True)
+    for name in _DESCRIPTION_FILES:
         if (source / name).exists():
             shutil.copyfile(source / name, folder / name)
 
-    config = read_json(source / "config.json")
-    dtype_keys = {"dtype", "torch_dtype"} & config.keys() or {"dtype"}  # transformers 5 and 4
-    write("config.json", config | dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch.")))
 
-    path = source / "generation_config.json"
-    generation = read_json(path) if path.exists() else {}
-    generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end ids
-    write(path.name, generation | {"eos_token_id": end_ids})
+class FolderWriter:
+    """Writes a model one file at a time, into a folder that gets its name only once it is whole."""
 
-    files = divide_into_files(sizes)
-    if len(files) > 1:
-        weight_map = {name: file for file, names in files.items() for name in names}
-        write(_INDEX, {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map})
+    def __init__(self, folder: Path, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        self._folder, self._dtype = folder, dtype
+        self._draft = folder.with_name(f"{folder.name}.partial")
+        self._sizes = {name: parameter.numel() * dtype.itemsize for name, parameter in parameters.items()}
+        self.files = divide_into_files(self._sizes)
+
+    def begin(self, source: Path, end_ids: list[int]) -> None:
+        """The source's tokenizer unchanged, its configs brought up to date, and the index."""
+
+        def write(name: str, content: object) -> None:
+            (self._draft / name).write_text(json.dumps(content, indent=2) + "\n")
+
+        with self._errors():
+            shutil.rmtree(self._draft, ignore_errors=True)
+            copy_description(source, self._draft)
+
+            config = read_json(source / "config.json")
+            dtype_keys = {"dtype", "torch_dtype"} & config.keys() or {"dtype"}  # transformers 5 and 4
+            write("config.json", config | dict.fromkeys(dtype_keys, str(self._dtype).removeprefix("torch.")))
+
+            path = source / "generation_config.json"
+            generation = read_json(path) if path.exists() else {}
+            generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end ids
+            write(path.name, generation | {"eos_token_id": end_ids})
+
+            if len(self.files) > 1:
+                weight_map = {name: file for file, names in self.files.items() for name in names}
+                write(_INDEX, {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map})
+
+    def write(self, file: str, tensors: dict[str, Tensor]) -> None:
+        with self._errors(), progress.shown_by(lambda: bytes_under(self._draft)):
+            save_file(tensors, self._draft / file, metadata={"format": "pt"})
+            shutil.copymode(self._draft / "config.json", self._draft / file)  # safetensors lets only the owner read
+
+    def finish(self) -> None:
+        with self._errors():
+            self._draft.rename(self._folder)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(self._draft, ignore_errors=True)
+            raise UserError(f"Cannot write the model to {self._folder}: {error}.") from None

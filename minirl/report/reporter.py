@@ -15,37 +15,32 @@ from minirl.report.console import say, step_line
 from minirl.report.run_folder import RunFolder
 from minirl.rollout.rewards import Rewards
 
-Metrics = dict[str, float | None]
+Metrics = dict[str, Any]
 
 
 class Reporter:
     def __init__(self, folder: RunFolder, config: RunConfig, tokenizer: Tokenizer, rewards: Rewards) -> None:
         self._folder, self._config, self._tokenizer, self._rewards = folder, config, tokenizer, rewards
         self._failures_shown: set[str] = set()
+        self._notes: list[str] = []
 
-    def step(
-        self,
-        step: int,
-        prompts: Sequence[Prompt],
-        episodes: Sequence[Episode],
-        measured: dict[str, float],
-        held_out: Sequence[Episode],
-    ) -> None:
-        """Step 0 has only `held_out` episodes, and most other steps have none of those."""
-        metrics: Metrics = {"step": step, **_summary(episodes), **measured}
-        if held_out:
-            summary = _summary(held_out)
-            metrics |= {f"eval_{name}": summary[name] for name in ("reward", "completion_length", "reward_failures")}
-        logged = episodes[: self._config.log_samples]
-        self._folder.append("samples.jsonl", (self._sample(step, episode) for episode in logged))
-        self._folder.append("metrics.jsonl", [metrics])
+    def log_episodes(self, step: int, prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> None:
+        """What there is to say about them waits for the step's line."""
+        self._folder.log_samples(self._sample(step, episode) for episode in episodes[: self._config.log_samples])
+        self._notes = self._failure_notes(episodes) + self._learning_notes(step, prompts, episodes)
 
-        say(step_line(step, self._config.steps, metrics))
-        notes = self._failure_notes([*episodes, *held_out])
-        if episodes:
-            notes += self._learning_notes(step, prompts, episodes, measured)
-        for note in notes:
+    def log_step(self, metrics: Metrics, held_out: Sequence[Episode]) -> None:
+        if len(metrics) == 1:  # step 0, with no evaluation
+            return
+        self._folder.log_metrics(metrics)
+        say(step_line(metrics["step"], self._config.steps, metrics))
+        if not math.isfinite(metrics.get("grad_norm", 0)):
+            self._notes.append("The gradient was not finite, so all ranks skipped this update.")
+        elif metrics.get("grad_norm") == 0 and metrics["flat_fraction"] < 1:
+            self._notes.append("Nothing to learn from: the gradient is 0. Does loss.truncated drop every episode?")
+        for note in self._notes + self._failure_notes(held_out):
             say(textwrap.indent(note, "  "))
+        self._notes = []
 
     def _sample(self, step: int, episode: Episode) -> dict[str, Any]:
         return {
@@ -71,18 +66,12 @@ class Reporter:
                     notes.append(f"Its first failure:\n{reasons[0]}")
         return notes
 
-    def _learning_notes(
-        self, step: int, prompts: Sequence[Prompt], episodes: Sequence[Episode], measured: dict[str, float]
-    ) -> list[str]:
+    def _learning_notes(self, step: int, prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> list[str]:
         notes = []
-        if not math.isfinite(measured["grad_norm"]):
-            notes.append("The gradient was not finite, so all ranks skipped this update.")
         if all(episode.reward is None for episode in episodes):
             notes.append("Nothing to learn from: no episode has a reward. The functions failed or gave None.")
         elif not any(episode.advantage for episode in episodes):
             notes.append("Nothing to learn from: every group is flat, with the same reward for all its completions.")
-        elif measured["grad_norm"] == 0:
-            notes.append("Nothing to learn from: the gradient is 0. Does loss.truncated drop every episode?")
         if step == 1 and not any(episode.reward for episode in episodes):
             notes.append("Every reward is 0 or missing. Check the functions against what they were given:")
             brief = reprlib.Repr()
@@ -93,9 +82,12 @@ class Reporter:
         return notes
 
 
-def _summary(episodes: Sequence[Episode]) -> Metrics:
-    if not episodes:
-        return {}
+def summarise_held_out(episodes: Sequence[Episode]) -> Metrics:
+    summary = summarise(episodes)
+    return {f"eval_{name}": summary[name] for name in ("reward", "completion_length", "reward_failures")}
+
+
+def summarise(episodes: Sequence[Episode]) -> Metrics:
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     tokens = sum(len(episode.logprobs) for episode in episodes)
     return {

@@ -1,67 +1,141 @@
-"""The run folder: `config.toml`, `metrics.jsonl` and `samples.jsonl`."""
+"""The run folder: whose it is, and its `config.toml`, `metrics.jsonl` and `samples.jsonl`. Rank 0 writes it.
+
+A folder belongs to one set of settings. `model/` is there exactly when the run has finished the
+`run.steps` that `config.toml` names.
+"""
 
 import contextlib
+import errno
+import fcntl
 import json
 import math
 import os
+import re
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from minirl.config import Config
-from minirl.errors import UserError
-from minirl.recipe import to_toml
+from minirl import recipe
+from minirl.config import Config, flatten
+from minirl.errors import UserError, differences
+from minirl.files import disk_errors, unused_name
+from minirl.report.console import say
 
 _HEADER = "# The settings of a minirl run. To repeat it, give this file as the recipe, with another --run.dir.\n"
-_LOGS = ("metrics.jsonl", "samples.jsonl")
+_METRICS, _SAMPLES = "metrics.jsonl", "samples.jsonl"
 # JSON allows these inside a string, but many readers take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_STEP = re.compile(rb'\{"step": (\d+)')
+
+
+def _shapes_training(setting: str) -> bool:
+    """The other settings may change when a run is resumed."""
+    return setting == "run.seed" or not setting.startswith(("run.", "system.", "reward.workers"))
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.checkpoints = path / "checkpoints"
+        self._config = path / "config.toml"
 
-    def check_unused(self) -> None:
-        """Refuses a folder with anything to lose. A run that ended before its first step left nothing."""
+    def check(self, config: Config) -> int | None:
+        """Refuse a folder that is not this run's. If the run in it has finished, gives its number of steps."""
         with self._access():
-            if (found := self._worth_keeping()) is not None:
-                raise UserError(
-                    f"run.dir {self.path} already holds {found}, which this run would overwrite. "
-                    "Give another --run.dir, or move or delete that folder."
-                )
-
-    def create(self, config: Config) -> None:
-        with self._access():
-            self.path.mkdir(parents=True, exist_ok=True)
-            (self.path / "config.toml").write_text(_HEADER + to_toml(config), encoding="utf-8")
-            for name in _LOGS:
-                (self.path / name).write_text("")
-
-    def append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        lines = [json.dumps(_finite(record), ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for record in records]
-        with (
-            self._access(),
-            (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file,
-        ):
-            file.writelines(lines)
+            logs = [name for name in (_METRICS, _SAMPLES) if (self.path / name).exists()]
+            kept = [path.name for path in (self.model, self.checkpoints) if os.path.lexists(path)]
+            if not self._config.exists() or not self._config.read_bytes().startswith(_HEADER.encode()):
+                if found := [self._config.name] * self._config.exists() + kept + logs:
+                    raise UserError(
+                        f"run.dir {self.path} already holds {found[0]}, which is not a minirl run's. "
+                        "Give another --run.dir."
+                    )
+                return None
+            if not kept and not self._has_steps():
+                return None  # a run that ended before its first step left nothing to protect
+        stored = recipe.read(self._config)
+        before, now = ({k: v for k, v in flatten(c).items() if _shapes_training(k)} for c in (stored, config))
+        if lines := differences(before, now):
+            raise UserError(
+                f"run.dir {self.path} holds a run with other settings. There, and here:\n{lines}\n"
+                "To resume it, use its settings. To start a new run, give another --run.dir."
+            )
+        return stored.run.steps if self.model.exists() else None
 
     @contextlib.contextmanager
-    def _access(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise UserError(f"Cannot use run.dir {self.path}: {error.strerror}.") from None
+    def lock(self) -> Iterator[str]:
+        """Keep other runs out. Gives a token that ranks which see the same folder can read in it."""
+        with contextlib.ExitStack() as stack:
+            with self._access():
+                self.path.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context((self.path / ".lock").open("a+b", buffering=0))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel lets go however the run ends
+                except BlockingIOError:
+                    raise UserError(f"Another run is using run.dir {self.path}. Give another --run.dir.") from None
+                except OSError as error:
+                    if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                        raise
+                    say(f"warning: {self.path} cannot be locked, so nothing keeps a second run out of it.")
+                token = uuid.uuid4().hex
+                file.truncate(0)
+                file.write(token.encode())
+                os.fsync(file.fileno())
+            yield token
 
-    def _worth_keeping(self) -> str | None:
-        if os.path.lexists(self.model):
-            return "a finished run's model/"
-        present = [name for name in ("config.toml", *_LOGS) if (self.path / name).exists()]
-        texts = {name: (self.path / name).read_bytes() for name in present[:2]}
-        if present and not texts.get("config.toml", b"").startswith(_HEADER.encode()):
-            return present[0]
-        return "the steps of another run" if b'"step": 1,' in texts.get("metrics.jsonl", b"") else None
+    def shows(self, token: str) -> bool:
+        try:
+            return (self.path / ".lock").read_text() == token
+        except OSError:
+            return False
+
+    def begin(self, config: Config, schedule: str, step: int, finished_at: int | None) -> None:
+        """Make the folder that of a run which has done `step` steps, but has yet to log the last one's metrics."""
+        with self._access():
+            if finished_at is not None:
+                moved = self.model.rename(unused_name(self.path / f"model-step-{finished_at}"))
+                say(f"The model of step {finished_at} is now in {moved}")
+            if step == 0 and self._has_steps():
+                say("warning: the earlier run in this folder saved no checkpoint, so its steps are done again.")
+            draft = self._config.with_suffix(".partial")
+            draft.write_text(_HEADER + recipe.to_toml(config), encoding="utf-8")
+            draft.replace(self._config)
+            (self.path / "schedule.txt").write_text(schedule)
+            self._rewind(_METRICS, step - 1)
+            self._rewind(_SAMPLES, step)
+
+    def log_samples(self, samples: Iterable[Mapping[str, Any]]) -> None:
+        self._append(_SAMPLES, samples)
+
+    def log_metrics(self, metrics: Mapping[str, Any]) -> None:
+        self._append(_METRICS, [metrics])
+
+    def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        """On the disk before this returns, so that no checkpoint is ever ahead of the logs."""
+        lines = [json.dumps(_finite(record), ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for record in records]
+        with self._access(), (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _has_steps(self) -> bool:
+        return (self.path / _METRICS).exists() and b'{"step": 1,' in (self.path / _METRICS).read_bytes()
+
+    def _rewind(self, name: str, step: int) -> None:
+        """Cut a log off at its first line that is torn, or from after `step`."""
+        with (self.path / name).open("a+b") as file:
+            file.seek(0)
+            end = 0
+            for line in file:
+                if not line.endswith(b"\n") or ((match := _STEP.match(line)) and int(match[1]) > step):
+                    break
+                end += len(line)
+            file.truncate(end)
+
+    def _access(self) -> contextlib.AbstractContextManager[None]:
+        return disk_errors(f"Cannot use run.dir {self.path}")
 
 
 def _finite(value: Any) -> Any:

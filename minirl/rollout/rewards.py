@@ -6,7 +6,7 @@ to have TRL's form, and is called with lists when the last of a group's episodes
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from minirl.config import RewardConfig
@@ -14,6 +14,7 @@ from minirl.data.episode import Episode, by_group
 from minirl.data.prompts import Prompt
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import SharedError, UserError, suggest
+from minirl.progress import progress
 from minirl.rollout.reward_worker import Failure, Score
 from minirl.rollout.workers import Workers
 
@@ -60,11 +61,15 @@ class Rewards:
 
         # In the functions' order, so that the sum does not depend on who finished first.
         for function, batch, future in sorted(calls, key=lambda call: call[0]):
+            while not future.done():
+                progress.check_stop()
+                wait([future], timeout=0.2)
             for episode, score in zip(batch, future.result(), strict=True):
                 if isinstance(score, Failure):
                     episode.failures[self.names[function]] = score.reason
                 elif score is not None:
                     episode.reward = (episode.reward or 0.0) + self._weights[function] * score
+        progress.check_stop()  # a scheduler's signal also hits the workers, and would pass for their failure
         for episode in episodes:
             if episode.failures:
                 episode.reward = None

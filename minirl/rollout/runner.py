@@ -18,6 +18,7 @@ from minirl.model.attention import DecodeAttention, Extents, PackedAttention, Pr
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import product
 from minirl.model.transformer import LanguageModel
+from minirl.progress import progress
 from minirl.rollout.kv_pool import KVPool
 from minirl.rollout.picking import Picker
 
@@ -42,6 +43,7 @@ class Runner:
             weight.zero_()
         self._model.model.fuse_projections()
         compile_blocks(self._model.model.layers, keys.device)
+        progress.tick_through(self._model.model.layers)
         for tensor in itertools.chain(*pool.blocks):
             torch._dynamo.mark_static(tensor)
 

@@ -17,6 +17,7 @@ from minirl.data.episode import Episode, by_group
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
+from minirl.progress import progress
 from minirl.rollout.kv_pool import KVPool
 from minirl.rollout.picking import Picker
 from minirl.rollout.runner import Cursor, Runner
@@ -58,6 +59,7 @@ class Sampler:
         running: dict[int, Episode] = {}  # by the start of its extent
         ended: list[Episode] = []
         while waiting or running:
+            progress.check_stop()
             self._admit(waiting, running)
             most_left = self._max_new_tokens - min(len(episode.completion_ids) for episode in running.values())
             cursors = [self._cursor(episode, start) for start, episode in running.items()]
@@ -69,6 +71,7 @@ class Sampler:
                 if episode.finish:
                     ended.append(running.pop(start))
                     self._pool.release(start)
+            progress.tick()
         yield from ended
 
     def _extent(self, episode: Episode) -> int:
@@ -94,6 +97,7 @@ class Sampler:
             prefix = group[0].prompt_ids[:-1]
             if prefixes and len(prefix) + sum(len(ids) for ids, _ in prefixes) > self._capacity.prefill_tokens:
                 self._runner.prefill(prefixes)
+                progress.check_stop()
                 prefixes = []
             if prefix:
                 prefixes.append((prefix, starts))

@@ -15,6 +15,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from minirl.errors import UserError
+from minirl.progress import for_up_to, progress
 from minirl.rollout.reward_worker import Failure, Score, Signature
 
 _START_SECONDS = 600  # importing a reward may download and load a model
@@ -65,7 +66,9 @@ class _Worker:
         try:
             if request is not None:
                 self._channel.send(request)
-            if not self._channel.poll(seconds):
+            with progress.shown_by(for_up_to(seconds)):  # a wait with a limit of its own is no stall
+                answered = self._channel.poll(seconds)
+            if not answered:
                 self.kill()
                 return Failure(f"It timed out: there was no answer within {seconds:g} seconds.")
             reply = self._channel.recv()

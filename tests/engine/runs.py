@@ -9,22 +9,25 @@ from unittest import mock
 import torch
 
 from minirl import recipe, rl
+from minirl.engine import claim
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import ShardedModel
 from minirl.errors import SharedError
 from minirl.model.folder import Weights
+from minirl.report.run_folder import RunFolder
 from minirl.rollout.sampler import Sampler
+from tests.engine.audit import record  # noqa: F401 (used by name)
 
 
 @contextlib.contextmanager
-def nan_on_the_last_rank_once(ranks):
+def nan_on_the_last_rank_once(ranks, config):
     logprobs, factors = ShardedModel.logprobs, iter([torch.nan] if ranks.rank == ranks.count - 1 else [])
     with mock.patch.object(ShardedModel, "logprobs", lambda *arguments: logprobs(*arguments) * next(factors, 1)):
         yield
 
 
 @contextlib.contextmanager
-def skewed_lengths(ranks):
+def skewed_lengths(ranks, config):
     """Rank 0's completions are one token long, and the others' run to the limit."""
     generate = Sampler.generate
 
@@ -37,7 +40,7 @@ def skewed_lengths(ranks):
 
 
 @contextlib.contextmanager
-def count_reads(ranks):
+def count_reads(ranks, config):
     read, counts = Weights.read, []
 
     def counting(*arguments):
@@ -50,13 +53,23 @@ def count_reads(ranks):
     Path(sys.argv[1]).with_name(f"read-{ranks.rank}").write_text(str(sum(counts)))
 
 
+@contextlib.contextmanager
+def no_shared_folder(ranks, config):
+    """The last rank has a folder of its own at the same path."""
+    shows, own = RunFolder.shows, RunFolder(Path(f"{config.run.dir}-elsewhere"))
+    seen = mock.patch.object(RunFolder, "shows", lambda self, token: shows(own if ranks.rank == 2 else self, token))
+    with seen, mock.patch.object(claim, "_VISIBLE_WITHIN_SECONDS", 0.3):
+        yield
+
+
 if __name__ == "__main__":
     ranks = Ranks.join()
     for flags, patch in json.loads(Path(sys.argv[1]).read_text()):
         config = recipe.parse([flag.replace("{rank}", str(ranks.rank)) for flag in flags])
-        with globals()[patch](ranks) if patch else contextlib.nullcontext():
+        with globals()[patch](ranks, config) if patch else contextlib.nullcontext():
             try:
                 rl.train(config, ranks)
             except SharedError as error:
                 Path(f"{config.run.dir}-error-{ranks.rank}").write_text(str(error))
+    ranks.meet()
     ranks.leave()

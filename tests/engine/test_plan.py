@@ -14,7 +14,7 @@ def plan(folder):
     qwen_7b = dataclasses.replace(tiny.shape_of(folder), **sizes)
 
     def plan(gib, **system):
-        machine = dict(ranks=8, free_bytes=gib * 2**30, device_type="cuda", dtype=torch.bfloat16)
+        machine = dict(ranks=8, shards=8, free_bytes=gib * 2**30, device_type="cuda", dtype=torch.bfloat16)
         return make_plan(Config(system=SystemConfig(**system)), qwen_7b, longest=5000, episodes=256, **machine)
 
     return plan
@@ -29,6 +29,7 @@ def test_less_memory_gives_leaner_choices(plan):
 
 def test_settings_that_are_given_stand(plan):
     given = dict(
+        sharding="hybrid",
         gather="update",
         reduce="update",
         micro_batch_tokens=77,

@@ -3,10 +3,13 @@
 import functools
 import itertools
 import json
+import shutil
 
 import pytest
 
 from tests import plain_grpo, tiny
+from tests.engine import audit
+from tests.jobs import torchrun, two_nodes
 
 pytestmark = pytest.mark.xdist_group("ranks")  # these share their launches
 
@@ -23,8 +26,21 @@ OTHERS = {
     "skewed": ("--system.gather block --system.reduce micro_batch --system.micro-batch-tokens 30", "skewed_lengths"),
     "nan": ("--run.steps 1", "nan_on_the_last_rank_once"),
     "reads": ("--run.steps 0", "count_reads"),
+    "unshared": ("", "no_shared_folder"),
     "unlike": ("--run.seed {rank}", None),
     "wrong": ("--reward.functions {here}/wrong.py:f", None),
+}
+AUDITED = {
+    f"audit-{gather}-{reduce}": (f"{SCHEDULES[f'{gather}-{reduce}-50']} --run.steps 2 --run.save-every 1", "record")
+    for gather, reduce in itertools.product(["update", "block"], ["update", "micro_batch"])
+}
+ALL = {name: (flags, None) for name, flags in SCHEDULES.items()} | OTHERS
+HYBRID = {name: (f"{flags} --system.sharding hybrid", patch) for name, (flags, patch) in AUDITED.items()}
+RUNS = {
+    1: ALL | AUDITED,
+    2: {name: ALL[name] for name in [*SCHEDULES, "few"]},
+    3: ALL | AUDITED,
+    "2 nodes": HYBRID | {"few": ALL["few"]},
 }
 WRONG_ON_RANK_1 = """
 import os
@@ -35,45 +51,35 @@ def f(completions):
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory, folder):
-    """Gives the folder that holds every run above, on so many ranks."""
+    """Gives the folder that holds the runs on so many ranks."""
 
     @functools.cache
     def launch(ranks):
-        here = tmp_path_factory.mktemp(f"ranks-{ranks}")
+        here = tmp_path_factory.mktemp("ranks")
         recipe = tiny.write_recipe(here, folder)
         (here / "wrong.py").write_text(WRONG_ON_RANK_1)
         runs = [
             ([str(recipe), "--run.dir", str(here / name), *flags.replace("{here}", str(here)).split()], patch)
-            for name, (flags, patch) in ({name: (flags, None) for name, flags in SCHEDULES.items()} | OTHERS).items()
+            for name, (flags, patch) in RUNS[ranks].items()
         ]
         (here / "runs.json").write_text(json.dumps(runs))
-        result = tiny.torchrun(ranks, "-m", "tests.engine.runs", here / "runs.json")
-        assert result.returncode == 0, result.stderr
+        program = "-m", "tests.engine.runs", here / "runs.json"
+        for job in two_nodes(2, *program) if ranks == "2 nodes" else [torchrun(ranks, *program)]:
+            assert job.code == 0, job.output
         return here
 
     return launch
-
-
-def assert_same(run, expected, folder):
-    exact = "step", "prompt_ids", "completion_ids", "reward", "advantage", "finish"
-    assert [[sample[key] for key in exact] for sample in run.samples] == [
-        [sample[key] for key in exact] for sample in expected.samples
-    ]
-    for line, other in zip(run.metrics, expected.metrics, strict=True):
-        names = [name for name in other if not name.endswith("seconds")]
-        assert [line[name] for name in names] == pytest.approx([other[name] for name in names], rel=1e-4, abs=1e-5)
-    assert tiny.error(run.change_from(folder), expected.change_from(folder)) < 1e-3
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_samples_and_weights_do_not_depend_on_ranks_or_schedule(launch, folder, ranks, schedule):
     other = "update-update-4096" if (ranks, schedule) != (1, "update-update-4096") else "block-update-1"
-    assert_same(tiny.Run(launch(ranks) / schedule), tiny.Run(launch(1) / other), folder)
+    tiny.Run(launch(ranks) / schedule).assert_same(tiny.Run(launch(1) / other), folder)
 
 
 def test_more_ranks_than_episodes_or_held_out_rows(launch, folder):
-    assert_same(tiny.Run(launch(3) / "few"), tiny.Run(launch(1) / "few"), folder)
+    tiny.Run(launch(3) / "few").assert_same(tiny.Run(launch(1) / "few"), folder)
 
 
 def test_a_prompt_on_two_ranks_has_different_completions(launch):
@@ -101,8 +107,29 @@ def test_each_rank_reads_only_its_shard(launch, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("unlike", "run.seed: 0 and 1"), ("wrong", "On rank 1: The reward function")]
+    ("name", "message"),
+    [("unlike", "run.seed: 0 and 1"), ("wrong", "On rank 1: The reward function"), ("unshared", "does not see")],
 )
 def test_a_mistake_on_one_rank_stops_all_with_one_message(launch, name, message):
     [said] = {(launch(3) / f"{name}-error-{rank}").read_text() for rank in range(3)}
     assert message in said
+
+
+@pytest.mark.parametrize("name", AUDITED)
+@pytest.mark.parametrize(("ranks", "count"), [(1, 1), (3, 3), ("2 nodes", 4)])
+def test_every_rank_issues_what_the_schedule_says(launch, ranks, count, name):
+    audit.assert_as_scheduled(tiny.Run(launch(ranks) / name), count)
+
+
+@pytest.mark.parametrize("name", [*HYBRID, "few"])
+def test_two_nodes_of_two_ranks_equal_one_rank(launch, folder, name):
+    run = tiny.Run(launch("2 nodes") / name)
+    run.assert_same(tiny.Run(launch(1) / name), folder)
+    assert ("all-reduce" in (run.path / "schedule.txt").read_text()) == (name in HYBRID)
+
+
+def test_a_hybrid_checkpoint_resumes_on_one_rank(launch, folder, train, recipe):
+    run = tiny.Run(launch("2 nodes") / "audit-block-update")
+    recipe.write_text((run.path / "config.toml").read_text())
+    shutil.copytree(run.path, recipe.parent / "run")
+    train("--run.steps", 3).assert_same(train("--run.steps", 3, name="unbroken"), folder)

@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -54,7 +53,7 @@ class Wire(TorchDispatchMode):
 @pytest.fixture
 def ranks(device):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORLD)
-    yield Alone(0, WORLD, 1, device, init_device_mesh(device.type, (WORLD,)), None)
+    yield Alone(0, [0] * WORLD, device)
     dist.destroy_process_group()
 
 
@@ -76,7 +75,8 @@ def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather
     monkeypatch.setattr(learner, "deal", counting_deal)
     monkeypatch.setattr(Sampler, "generate", silent_generate)
     flags = f"""{recipe} --run.dir {recipe.parent}/run --run.steps {STEPS} --data.eval --loss.kl-coef 0.1
-        --rollout.prompts-per-step 64 --system.micro-batch-tokens 30 --system.activation-checkpointing 1
+        --run.keep-checkpoints 0 --rollout.prompts-per-step 64
+        --system.micro-batch-tokens 30 --system.activation-checkpointing 1
         --system.gather {gather} --system.reduce {reduce}"""
     with wire:
         rl.train(recipes.parse(flags.split()), ranks)

@@ -7,7 +7,7 @@ AWKWARD = 'é字 "\\ \n\r\x00\x1b[2J\x85\u2028\u2029\ud83d'
 
 
 def test_any_text_stays_one_line_of_strict_json(tmp_path):
-    RunFolder(tmp_path).append("samples.jsonl", [{"text": AWKWARD, "values": [float("nan"), 1.5]}])
+    RunFolder(tmp_path).log_samples([{"text": AWKWARD, "values": [float("nan"), 1.5]}])
     [line] = (tmp_path / "samples.jsonl").read_text(encoding="utf-8").splitlines()
     assert json.loads(line) == {"text": AWKWARD, "values": [None, 1.5]}
     assert "é字" in line

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 import textwrap
-import time
 
 import pytest
 
@@ -14,6 +13,7 @@ from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
 from minirl.rollout.rewards import Rewards
 from tests import tiny
+from tests.jobs import wait_until
 
 CHAT = [{"role": "user", "content": "w9"}]
 PROMPTS = [
@@ -55,13 +55,6 @@ def score(rewards):
 
 def values(episodes):
     return [episode.reward for episode in episodes]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_running(pid):

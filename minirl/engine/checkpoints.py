@@ -1,0 +1,159 @@
+"""Saving in the background, and finding the checkpoint to resume from.
+
+A save begins at the end of a step. Weights and Adam's state do not change until the next update, so
+they are copied to the host during the next rollout, and written while training goes on.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minirl.config import RunConfig
+from minirl.engine import tensor_files
+from minirl.engine.checkpoint_files import CheckpointFolder, Damaged, Manifest, checksums_of_rank
+from minirl.engine.optimizer import Optimizer
+from minirl.engine.ranks import Ranks
+from minirl.errors import SharedError
+from minirl.files import disk_errors
+from minirl.model.folder import copy_description
+from minirl.progress import progress
+from minirl.report.console import say
+
+
+def newest_whole(folder: CheckpointFolder, ranks: Ranks) -> Manifest | None:
+    """The ranks share the reading of the checksums. Damaged checkpoints are set aside, if an older one serves."""
+    damage: dict[int, str] = {}
+    for step in ranks.gather(folder.steps())[0]:
+        problem, path = None, folder.of(step)
+        with ranks.together(), disk_errors(f"Cannot read {path}"):
+            try:
+                manifest = Manifest.read(path)
+                manifest.verify(path, list(manifest.files)[ranks.rank :: ranks.count])
+            except Damaged as error:
+                problem = str(error)
+        if problems := list(filter(None, ranks.gather(problem))):
+            damage[step] = problems[0]
+            continue
+        with ranks.together(), disk_errors(f"Cannot change {folder.path}"):
+            for number, problem in damage.items() if ranks.is_first else []:
+                say(f"warning: {problem} That damaged checkpoint is now {folder.set_aside(number).name}.")
+                say(f"warning: falling back to the checkpoint of step {step}.")
+        return manifest
+    if damage:
+        raise SharedError(
+            f"Every checkpoint is damaged. {' '.join(damage.values())} To start again, delete {folder.path}."
+        )
+    return None
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        folder: CheckpointFolder,
+        config: RunConfig,
+        optimizer: Optimizer,
+        source: Path,
+        blank: Manifest,
+        ranks: Ranks,
+    ) -> None:
+        """`source` is the starting model's folder. `blank` has the facts that hold for all of a run's checkpoints."""
+        self._folder, self._config, self._optimizer = folder, config, optimizer
+        self._source, self._blank, self._ranks = source, blank, ranks
+        self._copied = threading.Event()
+        self._copied.set()
+        self._writing: Future[None] = Future()
+        self._writing.set_result(None)
+        self._newest: int | None = None  # the step last restored or handed to `save`
+
+    def restore(self, manifest: Manifest) -> None:
+        self._newest = step = manifest.metrics["step"]
+        with self._ranks.together(), disk_errors(f"Cannot read {self._folder.of(step)}"):
+            tensor_files.read_into(self._optimizer.tensors(), self._folder.of(step))
+        self._optimizer.set_counters(manifest.counters)
+
+    def save(self, metrics: dict[str, Any]) -> None:
+        """Start to save the state after the step that `metrics` describe, unless that is done."""
+        if not self._config.keep_checkpoints or metrics["step"] == self._newest:
+            return
+        self.finish()
+        self._newest = progress.saving = metrics["step"]
+        if self._ranks.device.type == "cuda":
+            torch.cuda.synchronize(self._ranks.device)  # the copy runs on another stream
+        self._copied.clear()
+        self._writing = Future()
+        manifest = replace(self._blank, metrics=dict(metrics), counters=self._optimizer.counters())
+        threading.Thread(target=self._run, args=(manifest, self._writing), daemon=True, name="save").start()
+
+    def save_before_leaving(self, metrics: dict[str, Any]) -> None:
+        if self._config.keep_checkpoints:
+            if self._ranks.is_first:
+                say(f"Saving the checkpoint of step {metrics['step']} before stopping.")
+            self.save(metrics)
+            self.finish()
+            if self._ranks.is_first:
+                say("Saved. The same command resumes from there.")
+
+    def release_state(self) -> None:
+        """Call before an update: waits until the state is no longer being copied."""
+        self._copied.wait()
+
+    def check(self) -> None:
+        """Raise what a finished save raised. Ranks hear of it at different times, so call inside `together`."""
+        if self._writing.done():
+            self._writing.result()
+
+    def finish(self) -> None:
+        """Wait for the save under way."""
+        progress.enter("save")
+        with self._ranks.together():
+            self._writing.result()
+
+    def _run(self, manifest: Manifest, outcome: Future[None]) -> None:
+        try:
+            self._write(manifest, self._ranks.for_saving())
+        except BaseException as error:
+            outcome.set_exception(error)
+        else:
+            outcome.set_result(None)
+        finally:
+            self._copied.set()
+
+    def _write(self, manifest: Manifest, ranks: Ranks) -> None:
+        folder, step = self._folder, manifest.metrics["step"]
+        draft = folder.draft(step)
+
+        @contextlib.contextmanager
+        def together() -> Iterator[None]:
+            with ranks.together(), disk_errors(f"Cannot save the checkpoint of step {step} in {folder.path}"):
+                yield
+
+        try:
+            tensors = tensor_files.copy_to_host(self._optimizer.tensors(), ranks.device)
+            self._copied.set()
+            with together():
+                if ranks.is_first:
+                    folder.remove_drafts()
+                    copy_description(self._source, draft)
+            with together():
+                tensor_files.write(tensors, draft, ranks)
+                del tensors
+                own = checksums_of_rank(draft, ranks.rank)
+            files = {name: value for part in ranks.gather(own) for name, value in part.items()}
+            with together():
+                if ranks.is_first:
+                    replace(manifest, files=files).write(draft)
+                    folder.commit(step)
+                    folder.prune(self._config.keep_checkpoints, self._config.keep_best)
+        except SharedError:
+            if ranks.is_first:
+                with contextlib.suppress(OSError):
+                    folder.remove_drafts()  # if the disk is full, this makes room
+            raise
+        finally:
+            progress.saving = None

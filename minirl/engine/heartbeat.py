@@ -1,0 +1,158 @@
+"""A rank's side of the watchdog: start one for the node, and post `progress` to it from a thread."""
+
+import contextlib
+import faulthandler
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from dataclasses import asdict, replace
+from types import TracebackType
+from typing import Self
+
+import torch
+import torch._dynamo
+
+from minirl.config import SystemConfig
+from minirl.engine.ranks import Ranks
+from minirl.engine.verdict import Status
+from minirl.engine.watchdog import BEAT_SECONDS, STACK_SIGNAL
+from minirl.progress import for_up_to, progress
+
+_COMPILE_SECONDS = 1800  # one compilation may take this long
+_ERROR_CHARACTERS = 20_000
+_VERDICT_SECONDS = 30  # how long a failed rank waits to be ended
+
+
+class Heartbeat:
+    """While this is open, the rank is watched. An unexpected exception becomes the job's verdict."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._status = Status(ranks.rank, socket.gethostname(), os.getpid(), stall_seconds=SystemConfig.stall_seconds)
+        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._watchdog: subprocess.Popen[bytes] | None = None
+        self._closing, self._lock = threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._beat, daemon=True)
+        self._ticks, self._probes = 0, 0.0
+        self._compiling = contextlib.ExitStack()
+
+    def configure(self, stall_seconds: float, folder: str) -> None:
+        self._status = replace(self._status, stall_seconds=stall_seconds, folder=folder)
+
+    def __enter__(self) -> Self:
+        ranks = self._ranks
+        progress.reset()
+        roster = ranks.gather(self._status)
+        leader = ranks.nodes.index(ranks.node)
+        address = ranks.gather(self._start_watchdog(roster) if ranks.rank == leader else "")[leader]
+        self._line, self._stacks = self._connect(address, "status"), self._connect(address, "stack")
+        faulthandler.register(STACK_SIGNAL, self._stacks.fileno())  # needs no GIL
+        torch._dynamo.callback_handler.register_start_callback(self._start_compiling)
+        torch._dynamo.callback_handler.register_end_callback(self._end_compiling)
+        progress.on_change = self._post
+        self._thread.start()
+        ranks.meet()
+        if ranks.rank == leader:
+            shutil.rmtree(os.path.dirname(address))
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error and not isinstance(error, KeyboardInterrupt):
+            if self._ranks.count > 1:
+                # To exit now would make the other ranks fail too, and bury the cause under their tracebacks.
+                self._fail("".join(traceback.format_exception(error)))
+            error.add_note(f"rank {self._ranks.rank} failed in {progress.phase} at step {progress.step}")
+        self._closing.set()
+        self._thread.join()
+        self._status = replace(self._status, done=True)
+        self._post()
+        progress.reset()
+        faulthandler.unregister(STACK_SIGNAL)
+        with contextlib.suppress(ValueError):  # torch.compiler.reset() removes them too
+            torch._dynamo.callback_handler.remove_start_callback(self._start_compiling)
+            torch._dynamo.callback_handler.remove_end_callback(self._end_compiling)
+        self._line.close()
+        self._stacks.close()
+        if self._watchdog:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._watchdog.wait(2)
+
+    def _start_watchdog(self, roster: list[Status]) -> str:
+        address = os.path.join(tempfile.mkdtemp(prefix="minirl-", dir="/tmp"), "watchdog")  # the path must be short
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address)
+            listener.listen(2 * len(roster))
+            self._watchdog = subprocess.Popen(
+                [sys.executable, "-P", "-m", "minirl.engine.watchdog"],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.PIPE,
+                pass_fds=[listener.fileno()],
+                # torchrun kills a rank's whole process group. Without torchrun, Ctrl-Z should suspend both.
+                start_new_session=self._launcher is not None,
+            )
+            orders = {
+                "roster": [asdict(status) for status in roster],
+                "node_of": self._ranks.nodes,
+                "node": self._ranks.node,
+                "listener": listener.fileno(),
+                "store": self._ranks.store_address,
+            }
+        assert self._watchdog.stdin
+        with self._watchdog.stdin as pipe:
+            pipe.write(json.dumps(orders).encode())
+        return address
+
+    def _connect(self, address: str, kind: str) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.connect(address)
+        connection.sendall(f"{kind} {self._ranks.rank}\n".encode())
+        return connection
+
+    def _beat(self) -> None:
+        if self._ranks.device.type == "cuda":
+            torch.cuda.set_device(self._ranks.device)
+        while not self._closing.wait(BEAT_SECONDS):
+            if self._launcher not in (None, os.getppid()):
+                self._fail("torchrun is gone.")
+                os._exit(1)
+            self._probes = sum(probe() for probe in list(progress.probes))
+            with contextlib.suppress(RuntimeError):  # an error on the card is the main thread's to raise
+                self._ticks = progress.finished_ticks()
+            self._post()
+            with contextlib.suppress(OSError):  # the watchdog passes on a signal that another rank got
+                progress.stop_signal = max(self._line.recv(64, socket.MSG_DONTWAIT), default=progress.stop_signal)
+
+    def _fail(self, reason: str) -> None:
+        self._status = replace(self._status, error=reason[-_ERROR_CHARACTERS:])
+        self._post()
+        time.sleep(_VERDICT_SECONDS)
+
+    def _post(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # without its watchdog a run goes on, unwatched
+            collectives, save_collectives = self._ranks.collectives_issued()
+            status = replace(
+                self._status,
+                step=progress.step,
+                phase=progress.phase,
+                collectives=collectives,
+                saving=progress.saving,
+                save_ticks=progress.save_ticks,
+                save_collectives=save_collectives,
+                stop_signal=progress.stop_signal,
+                ticks=self._ticks,
+                probes=self._probes,
+            )
+            self._line.sendall(json.dumps(asdict(status)).encode() + b"\n", socket.MSG_DONTWAIT)
+
+    def _start_compiling(self, _: object) -> None:
+        self._compiling.enter_context(progress.shown_by(for_up_to(_COMPILE_SECONDS)))
+
+    def _end_compiling(self, _: object) -> None:
+        self._compiling.close()

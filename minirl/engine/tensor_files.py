@@ -1,0 +1,92 @@
+"""Sharded tensors to and from disk, by `torch.distributed.checkpoint`, with progress that the watchdog can see."""
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystem
+from torch.distributed.tensor import DTensor
+
+from minirl.engine.ranks import Ranks
+from minirl.progress import progress
+
+_PIECE_BYTES = 2**26
+
+
+def copy_to_host(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """On a GPU this uses a stream of its own, so that decoding goes on meanwhile."""
+    copies: dict[str, Tensor] = {}
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        for name, tensor in tensors.items():
+            assert isinstance(tensor, DTensor)
+            copy = torch.zeros_like(tensor.to_local(), device="cpu")  # touches the pages with all cores
+            copy.copy_(tensor.to_local())
+            copies[name] = DTensor(copy, tensor._spec, requires_grad=False)  # `from_local` would move it back
+            progress.tick_save()
+    return copies
+
+
+def write(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
+    """A collective. Raises only on a rank that failed itself, so call it inside `ranks.together()`."""
+    writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
+    writer.fs = files = _SteadyFiles()
+    try:
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.channel)
+    except CheckpointException as error:
+        if ranks.rank in error.failures:
+            raise files.error or error.failures[ranks.rank][0] from None
+
+
+def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
+    """Each rank reads its own rows, however the writers were sharded. There is no collective."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")
+        try:
+            dcp.load(tensors, storage_reader=dcp.FileSystemReader(folder), planner=_TickingPlanner(), no_dist=True)
+        except CheckpointException as error:
+            raise next(iter(error.failures.values()))[0] from None
+
+
+class _TickingPlanner(dcp.DefaultLoadPlanner):
+    def commit_tensor(self, read_item: Any, tensor: Tensor) -> None:
+        progress.tick()
+
+
+class _SteadyFiles(FileSystem):
+    error: OSError | None = None  # torch.save turns "no space left" into "unexpected pos"
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
+        with _SteadyFile(path, self) as file:
+            yield file
+
+
+class _SteadyFile(io.FileIO):
+    """Flushes as it goes. Left to the end, that would be one silent wait of minutes."""
+
+    def __init__(self, path: str | os.PathLike[str], files: _SteadyFiles) -> None:
+        super().__init__(path, "w")
+        self._files, self._unflushed = files, 0
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest:
+                count = super().write(rest[:_PIECE_BYTES])
+                rest, self._unflushed = rest[count:], self._unflushed + count
+                if self._unflushed >= 4 * _PIECE_BYTES:
+                    os.fsync(self.fileno())
+                    self._unflushed = 0
+                progress.tick_save()
+        except OSError as error:
+            self._files.error = error
+            raise
+        return len(whole)

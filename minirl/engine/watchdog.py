@@ -1,0 +1,177 @@
+"""The watchdog: a process on each node that ends the job, with a verdict, when a rank fails or all stall.
+
+It is a process of its own because a thread cannot outlast a SIGSTOP, a SIGKILL or a held GIL. The
+node's ranks post to it over a Unix socket, which closes when they die. Nodes swap what they have
+heard through torchrun's store, and each reaches the same verdict. On one node, torch is not imported.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from minirl.engine.verdict import SILENT_SECONDS, Status, Verdict, judge, saving_done, work_done
+from minirl.report.console import say
+
+BEAT_SECONDS = 0.25
+STACK_SIGNAL = signal.SIGUSR2
+_SETTLE_SECONDS = 1.0  # after a failure, time to hear of a death that may have caused it
+
+
+class _Stillness:
+    """How long a value has not changed. It counts beats, so time for which the job was suspended is left out."""
+
+    def __init__(self) -> None:
+        self._value: object = None
+        self._beats = 0
+
+    def seconds(self, value: object) -> float:
+        self._beats = self._beats + 1 if value and value == self._value else 0
+        self._value = value
+        return self._beats * BEAT_SECONDS
+
+
+class _LocalRank:
+    def __init__(self, status: Status) -> None:
+        self.status, self.posts, self.stack, self.silent_seconds = status, 0, "", 0.0
+        self.line: socket.socket | None = None
+
+    def send(self, stop_signal: int) -> None:
+        if line := self.line:
+            with contextlib.suppress(OSError):
+                line.send(bytes([stop_signal]), socket.MSG_DONTWAIT)
+
+    def signal(self, number: int) -> None:
+        if self.line:  # or the id may be another process's by now
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.status.pid, number)
+
+
+class _Watchdog:
+    def __init__(self, roster: list[Status], node_of: list[int], node: int) -> None:
+        self._node, self._node_of = node, node_of
+        self._local = {status.rank: _LocalRank(status) for status in roster if node_of[status.rank] == node}
+        self._remote = {status.rank: (0, status) for status in roster if node_of[status.rank] != node}
+        self._silence = [_Stillness() for _ in roster]
+        self._ended = self._ended_elsewhere = False
+
+    def watch(self) -> None:
+        work, saving, trouble = _Stillness(), _Stillness(), _Stillness()
+        settle = _SETTLE_SECONDS + (SILENT_SECONDS if self._remote else 0)
+        while not all(rank.status.done for rank in self._local.values()):
+            time.sleep(BEAT_SECONDS)
+            statuses = self._statuses()
+            if stop_signal := max(status.stop_signal for status in statuses):
+                for rank in self._local.values():
+                    rank.send(stop_signal)
+            limit = max(status.stall_seconds for status in statuses) or float("inf")
+            save_stalled = saving.seconds(saving_done(statuses)) >= limit
+            stalled = work.seconds(work_done(statuses)) >= limit or save_stalled
+            failed = trouble.seconds(any(status.dead or status.error for status in statuses)) >= settle
+            if stalled or failed or self._ended_elsewhere:
+                self._end(judge(statuses, save_stalled=save_stalled))
+                return
+
+    def _statuses(self) -> list[Status]:
+        heard = self._remote | {number: (rank.posts, rank.status) for number, rank in self._local.items()}
+        statuses = []
+        for number, (posts, status) in sorted(heard.items()):
+            silence = self._silence[number].seconds(posts)
+            if number in self._local:
+                self._local[number].silent_seconds = silence
+                statuses.append(replace(status, silent_seconds=silence))
+            else:
+                statuses.append(replace(status, lost=silence > SILENT_SECONDS))
+        return statuses
+
+    def _end(self, verdict: Verdict) -> None:
+        """The culprit's node speaks, since it can get the stack. If it does not, the next node in line does."""
+        text = verdict.text
+        if culprit := self._local.get(verdict.rank):
+            if not culprit.status.error:
+                culprit.signal(STACK_SIGNAL)
+                time.sleep(1)
+                text += f"\n\nStack of rank {verdict.rank}:\n{culprit.stack.rstrip()}" if culprit.stack else ""
+        else:
+            deadline = time.monotonic() + 4 + 2 * min(self._node, 5)
+            while not self._ended_elsewhere and time.monotonic() < deadline:
+                time.sleep(BEAT_SECONDS)
+        if culprit or not self._ended_elsewhere:
+            say(text, sys.stderr)
+            for folder in {rank.status.folder for rank in self._local.values()} - {""}:
+                # In a thread, because the disk may be what stalled.
+                _in_background(_append, Path(folder, "watchdog.txt"), text).join(5)
+        self._ended = True
+        time.sleep(1 if self._remote else 0)  # the store goes when the first node's ranks do
+        for rank in self._local.values():
+            rank.signal(signal.SIGKILL)
+
+    def listen(self, listener: socket.socket) -> None:
+        for _ in range(2 * len(self._local)):
+            _in_background(self._read, listener.accept()[0])
+
+    def _read(self, connection: socket.socket) -> None:
+        """Each rank has two connections. The first line of each says whose it is, and what it carries."""
+        lines = connection.makefile(errors="replace")
+        kind, number = lines.readline().split()
+        rank = self._local[int(number)]
+        if kind == "stack":
+            for line in lines:
+                rank.stack += line
+            return
+        rank.line = connection
+        with contextlib.suppress(OSError, ValueError):  # a rank can die in the middle of a line
+            for line in lines:
+                rank.status = Status(**json.loads(line))
+                rank.posts += 1
+        rank.line = None
+        rank.status = replace(rank.status, dead=not rank.status.done)
+
+    def swap_with_other_nodes(self, host: str, port: int, prefix: str) -> None:
+        from torch.distributed import DistError, PrefixStore, TCPStore
+
+        with contextlib.suppress(DistError):  # with the store gone, the other nodes count as lost
+            store = PrefixStore(prefix, TCPStore(host, port))
+            others = [str(node) for node in set(self._node_of) - {self._node}]
+            for posts in range(1, sys.maxsize):
+                own = [asdict(replace(r.status, silent_seconds=r.silent_seconds)) for r in self._local.values()]
+                store.set(str(self._node), json.dumps([posts, self._ended, own]))
+                others_ready = store.check(others)
+                for their_posts, ended, theirs in map(json.loads, store.multi_get(others) if others_ready else []):
+                    self._remote.update({status["rank"]: (their_posts, Status(**status)) for status in theirs})
+                    self._ended_elsewhere |= ended
+                time.sleep(BEAT_SECONDS)
+
+
+def _append(path: Path, text: str) -> None:
+    with contextlib.suppress(OSError), path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')}\n{text}\n\n")
+
+
+def _in_background(function: Any, *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)  # these ask the ranks to save, which wants watching too
+    orders = json.load(sys.stdin)
+    watchdog = _Watchdog([Status(**status) for status in orders["roster"]], orders["node_of"], orders["node"])
+    _in_background(watchdog.listen, socket.socket(fileno=orders["listener"]))
+    if len(set(orders["node_of"])) > 1:
+        _in_background(watchdog.swap_with_other_nodes, *orders["store"])
+    watchdog.watch()
+    os._exit(0)  # a thread may be deep inside torch
+
+
+if __name__ == "__main__":
+    main()

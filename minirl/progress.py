@@ -1,0 +1,110 @@
+"""What this rank is doing, whether it is getting anywhere, and whether it has been asked to stop.
+
+There is one `progress` in a process, as there is one set of signal handlers. Any part may write to it,
+and nothing here communicates: `engine/heartbeat.py` reads it and tells the watchdog.
+"""
+
+import contextlib
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from minirl.errors import Stopped
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+Probe = Callable[[], float]
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.step, self.phase = 0, "start"
+        self.saving: int | None = None  # the step whose checkpoint is being written in the background
+        self.save_ticks = 0
+        self.stop_signal = 0
+        self.probes: list[Probe] = []
+        self.on_change: Callable[[], None] = lambda: None
+        self._ticks = 0
+        self._on_the_card: deque[torch.cuda.Event] = deque(maxlen=100_000)
+
+    def enter(self, phase: str, step: int | None = None) -> None:
+        self.phase, self.step, self._ticks = phase, self.step if step is None else step, 0
+        self.on_change()
+
+    def tick(self, result: Tensor | None = None) -> None:
+        """Count a piece of work. If its `result` is on a GPU, it counts once the card has got that far."""
+        if result is None or not result.is_cuda:
+            self._ticks += 1
+        elif not torch.cuda.is_current_stream_capturing():
+            self._on_the_card.append(torch.cuda.current_stream().record_event())
+
+    def tick_save(self) -> None:
+        self.save_ticks += 1
+
+    def tick_through(self, blocks: Iterable[nn.Module]) -> None:
+        """Tick after each block, forward and backward."""
+
+        def hook(block: nn.Module, inputs: Any, output: Tensor) -> None:
+            self.tick(output)
+            if output.requires_grad:
+                output.register_hook(self.tick)
+
+        for block in blocks:
+            block.register_forward_hook(hook)
+
+    def finished_ticks(self) -> int:
+        """In this phase. Never waits for the card."""
+        while self._on_the_card and self._on_the_card[0].query():
+            self._on_the_card.popleft()
+            self._ticks += 1
+        return self._ticks
+
+    @contextlib.contextmanager
+    def shown_by(self, probe: Probe) -> Iterator[None]:
+        """For slow work that cannot tick: inside, any change in `probe()` is progress."""
+        self.probes.append(probe)
+        try:
+            yield
+        finally:
+            self.probes.remove(probe)
+
+    @contextlib.contextmanager
+    def catching_stop_signals(self) -> Iterator[None]:
+        """Inside, a signal only sets a flag for `check_stop`. A second Ctrl-C ends the process."""
+
+        def note(number: int, frame: object) -> None:
+            self.stop_signal = number
+            if number == signal.SIGINT:
+                signal.signal(number, signal.SIG_DFL)
+
+        earlier = {number: signal.signal(number, note) for number in _STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def check_stop(self) -> None:
+        if self.stop_signal:
+            raise Stopped(self.stop_signal)
+
+
+def cpu_seconds() -> float:
+    """A probe for work that computes. It leaves out the thread that asks, and is coarse enough to ignore idling."""
+    return (time.process_time() - time.thread_time()) // 0.25
+
+
+def for_up_to(seconds: float) -> Probe:
+    """A probe that takes work on trust for a while."""
+    deadline = time.monotonic() + seconds
+    return lambda: min(time.monotonic(), deadline)
+
+
+progress = Progress()

@@ -1,0 +1,77 @@
+"""Records every collective that a rank really issues, and holds the record against `schedule.txt`."""
+
+import contextlib
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from minirl.engine.checkpoints import Checkpoints
+from minirl.progress import progress
+
+TENSOR_KINDS = {"_allgather_base_": "all-gather", "_reduce_scatter_base_": "reduce-scatter", "allreduce_": "all-reduce"}
+OBJECT_KINDS = {"allgather_": "meeting", "gather_": "gather", "scatter_": "scatter", "broadcast_": "broadcast"}
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, visits):
+        super().__init__()
+        self.visits = visits  # [phase, step, [[kind, bytes], ...]] for each time that a phase is entered
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = function(*args, **kwargs or {})
+        name = function.__name__.split(".")[0]
+        if "c10d" in function.namespace and name not in ("wait_tensor", "_wrap_tensor_autograd"):
+            size = max(leaf.nbytes for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor))
+            kind = "all-gather" if name == "all_gather_into_tensor" else TENSOR_KINDS.get(name)
+            self.visits[-1][2].append([kind, size] if kind else [OBJECT_KINDS[name], None])
+        return result
+
+
+@contextlib.contextmanager
+def record(ranks, config):
+    main, background, write = [["start", 0, []]], [], Checkpoints._write
+
+    def recorded_write(*arguments):
+        background.append(["background", progress.saving, []])
+        with Recorder(background):
+            write(*arguments)
+
+    def entered():
+        main.append([progress.phase, progress.step, []])
+
+    progress.reset()
+    saving = mock.patch.object(Checkpoints, "_write", recorded_write)
+    with mock.patch.object(progress, "on_change", entered), saving, Recorder(main):
+        yield
+    Path(config.run.dir, f"issued-{ranks.rank}.json").write_text(json.dumps(main + background))
+
+
+def assert_as_scheduled(run, ranks):
+    first, *others = (json.loads((run.path / f"issued-{rank}.json").read_text()) for rank in range(ranks))
+    assert all(other == first for other in others)  # in the same order, too
+
+    _, table = (run.path / "schedule.txt").read_text().split("\nphase ")
+    rows = [re.split(r"\s{2,}", line) for line in table.splitlines()[1:]]
+    micro_batches = {line["step"]: line["micro_batches"] for line in run.steps}
+    phases = "start rollout evaluation exchange report reference update refresh save background export"
+    assert {phase for phase, _, _ in first} == set(phases.split())
+    assert not {"rollout", "evaluation"} & {row[0] for row in rows}
+    for phase, step, issued in first[1:]:
+        expected = Counter()
+        for _, kind, count, size, _ in (row for row in rows if row[0] == phase):
+            times = int(count.split()[0]) * (micro_batches[step] if count.endswith("M") else 1)
+            if size == "-":
+                expected[kind, None] += 2 * times  # objects go as their sizes, then their bytes
+            else:
+                expected[kind, int(size.replace(",", ""))] += times
+        issued = Counter(map(tuple, issued))
+        assert issued == expected, (phase, step)

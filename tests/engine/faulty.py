@@ -1,0 +1,100 @@
+"""`train.py` with a fault planted in one rank: faulty.py RANK FAULT PLACE MARKER RECIPE [FLAGS]
+
+The fault strikes once, in step 3 or in the save of that step, and writes the time to the marker file.
+"""
+
+import os
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from minirl.cli import main
+from minirl.engine import tensor_files
+from minirl.engine.checkpoints import Checkpoints
+from minirl.engine.sharded import ShardedModel
+from minirl.progress import progress
+from minirl.rollout.runner import Runner
+
+RANK, FAULT, PLACE, MARKER, *ARGUMENTS = sys.argv[1:]
+STEP = 3
+
+
+def planted_raise():
+    raise RuntimeError("planted")
+
+
+def planted_sleep():
+    time.sleep(1000)
+
+
+def planted_spin():
+    re.match("(a+)+$", "a" * 99 + "b")  # holds the GIL
+
+
+def planted_kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def planted_stop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def planted_kill_node():
+    os.kill(os.getppid(), signal.SIGKILL)
+    planted_sleep()
+
+
+def planted_full_disk(file):
+    os.dup2(os.open("/dev/full", os.O_WRONLY), file.fileno())
+
+
+def planted_long_tail():
+    """From now on this rank decodes slowly, and no completion ends before the limit."""
+    decode = Runner.decode
+
+    def slow(*arguments):
+        time.sleep(1)
+        return decode(*arguments).index_fill(1, torch.tensor([0]), 9)
+
+    Runner.decode = slow
+
+
+def strike(place, step, *arguments):
+    if (place, step, os.environ["RANK"]) == (PLACE, STEP, RANK) and not os.path.exists(MARKER):
+        Path(MARKER).write_text(f"{time.time()} {os.getpid()}\n")
+        globals()[f"planted_{FAULT}"](*arguments if FAULT == "full_disk" else ())
+
+
+def plant():
+    decode, logprobs, write = Runner.decode, ShardedModel.logprobs, tensor_files._SteadyFile.write
+
+    def faulty_decode(*arguments):
+        strike("sampling", progress.step)
+        return decode(*arguments)
+
+    def faulty_logprobs(self, *arguments):
+        def on_output(block, inputs, output):
+            if output.requires_grad:
+                output.register_hook(lambda _: strike("backward", progress.step))
+
+        with self.module.model.layers[0].register_forward_hook(on_output):
+            return logprobs(self, *arguments)
+
+    def faulty_write(self, data):
+        if self.tell() > 50_000:
+            strike("save", progress.saving, self)
+            strike("only save", progress.saving, self)
+        return write(self, data)
+
+    Runner.decode, ShardedModel.logprobs, tensor_files._SteadyFile.write = faulty_decode, faulty_logprobs, faulty_write
+    if PLACE == "only save":  # or the next save would wait for this one, and stop the training
+        save = Checkpoints.save
+        Checkpoints.save = lambda self, metrics: metrics["step"] == STEP and save(self, metrics)
+
+
+plant()
+main(["train", *ARGUMENTS])

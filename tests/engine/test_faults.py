@@ -1,0 +1,160 @@
+"""Real processes that fail, freeze or are told to stop. Each job ends soon, names the cause, and resumes."""
+
+import os
+import re
+import shutil
+import signal
+
+import pytest
+
+from tests import tiny
+from tests.jobs import start, start_two_nodes, torchrun, wait_until
+
+STALL_SECONDS = 6
+FLAGS = ["--run.steps", "6", "--run.save-every", "1", "--loss.kl-coef", "0.1", "--system.micro-batch-tokens", "40"]
+BUSY = f"--system.gather block --system.reduce micro_batch --system.stall-seconds {STALL_SECONDS}".split()
+
+
+class Fault:
+    def __init__(self, recipe, rank, fault, place, *flags):
+        self.folder, self.marker = recipe.parent / "run", recipe.parent / "marker"
+        run = recipe, "--run.dir", self.folder, *FLAGS, *BUSY, *flags
+        self.program = "-m", "tests.engine.faulty", rank, fault, place, self.marker, *run
+
+    def struck(self):
+        """When, and in which process."""
+        wait_until(lambda: self.marker.exists() and self.marker.read_text().endswith("\n"))
+        when, pid = self.marker.read_text().split()
+        return float(when), int(pid)
+
+    def assert_ended_in_time(self, *jobs):
+        for job in jobs:
+            assert job.code != 0
+            assert job.ended - self.struck()[0] < STALL_SECONDS + 45
+
+
+def verdicts(*jobs):
+    return re.findall(r"^rank \d+ .* in \w+ at step \d+$", "".join(job.output for job in jobs), re.MULTILINE)
+
+
+@pytest.fixture
+def assert_resumes(train, folder, capsys):
+    def check(from_steps):
+        resumed = train(*FLAGS)
+        assert int(re.search(r"resuming from step (\d+)", capsys.readouterr().out)[1]) in from_steps
+        resumed.assert_same(train(*FLAGS, name="unbroken"), folder)
+        assert sorted(path.name for path in (resumed.path / "checkpoints").iterdir()) == ["step-000005", "step-000006"]
+
+    return check
+
+
+@pytest.mark.parametrize(("place", "phase"), [("sampling", "rollout"), ("backward", "update"), ("save", "save")])
+@pytest.mark.parametrize(
+    ("kind", "verb", "rank"),
+    [("raise", "failed", 1), ("kill", "died", 0), ("sleep", "stalled", 1), ("stop", "stalled", 1)],
+)
+def test_a_faulty_rank_is_named(recipe, assert_resumes, place, phase, kind, verb, rank):
+    fault = Fault(recipe, rank, kind, place)
+    job = torchrun(2, *fault.program)
+    fault.assert_ended_in_time(job)
+    [verdict] = verdicts(job)
+    if place == "save" and kind in ("kill", "stop"):  # these hit the whole process, wherever training has got to
+        assert verdict.startswith(f"rank {rank} {verb} in ")
+    else:
+        assert verdict == f"rank {rank} {verb} in {phase} at step 3"
+    report = (fault.folder / "watchdog.txt").read_text()
+    assert report.partition("\n")[2].strip() in job.output
+    assert len(re.findall(r"^[01] .*(alive|failed|died|frozen)$", report, re.MULTILINE)) == 2
+    assert (f"planted_{kind}" in report) == (kind in ("raise", "sleep"))
+    assert_resumes([2] if place == "save" else [1, 2])
+
+
+def test_a_lone_rank_that_holds_the_gil_gives_its_stack(recipe):
+    fault = Fault(recipe, 0, "spin", "sampling")
+    job = torchrun(1, *fault.program)
+    fault.assert_ended_in_time(job)
+    assert verdicts(job) == ["rank 0 stalled in rollout at step 3"]
+    assert "planted_spin" in job.output
+
+
+def test_a_save_that_stalls_is_noticed_while_training_goes_on(recipe):
+    fault = Fault(recipe, 1, "sleep", "only save", "--run.steps", 100_000, "--run.save-every", 3)
+    job = torchrun(2, *fault.program)
+    fault.assert_ended_in_time(job)
+    assert verdicts(job) == ["rank 1 stalled in save at step 3"]
+    assert len(tiny.Run(fault.folder).steps) > 6
+
+
+def test_a_full_disk(recipe, assert_resumes):
+    fault = Fault(recipe, 1, "full_disk", "save")
+    job = torchrun(2, *fault.program)
+    fault.assert_ended_in_time(job)
+    assert len(re.findall("error: On rank 1: Cannot save .* step 3 .*: No space left on device", job.output)) == 1
+    assert sorted(path.name for path in (fault.folder / "checkpoints").iterdir()) == ["step-000001", "step-000002"]
+    assert_resumes([2])
+
+
+def test_ranks_end_when_torchrun_is_killed(recipe):
+    fault = Fault(recipe, 1, "kill_node", "sampling", "--system.stall-seconds", 0)
+    job = torchrun(2, *fault.program)
+    fault.assert_ended_in_time(job)
+    assert "torchrun is gone" in job.output
+
+
+def test_a_long_tail_is_no_stall(recipe):
+    job = torchrun(2, *Fault(recipe, 1, "long_tail", "sampling", "--run.steps", 3, "--data.eval").program)
+    assert (job.code, verdicts(job)) == (0, []), job.output
+    assert tiny.Run(recipe.parent / "run").steps[-1]["rollout_seconds"] > 3 * STALL_SECONDS
+
+
+@pytest.mark.parametrize(
+    ("number", "to"), [(signal.SIGTERM, "torchrun"), (signal.SIGINT, "torchrun"), (signal.SIGUSR1, "the other rank")]
+)
+def test_a_signal_saves_in_the_middle_of_a_long_rollout(recipe, train, capsys, number, to):
+    flags = "--run.save-every", 0, "--rollout.max-new-tokens", 300
+    fault = Fault(recipe, 1, "long_tail", "sampling", *flags)
+    with start(2, *fault.program) as job:
+        _, slow = fault.struck()
+        [other] = {int(pid) for pid in job.children()} - {slow}
+        os.kill(job.process.pid if to == "torchrun" else other, number)
+        fault.assert_ended_in_time(job.wait())
+    assert verdicts(job) == []
+    assert [path.name for path in (fault.folder / "checkpoints").iterdir()] == ["step-000002"]
+    assert [line["step"] for line in train(*FLAGS, *flags).metrics] == list(range(7))
+    assert "resuming from step 2" in capsys.readouterr().out
+
+
+def test_restarts_carry_a_job_through_a_lost_rank_to_the_same_bits(recipe, folder, tmp_path):
+    fault = Fault(recipe, 1, "kill", "backward")
+    job = torchrun(2, "--max-restarts=1", *fault.program)
+    assert job.code == 0, job.output
+    assert verdicts(job) == ["rank 1 died in update at step 3"]
+    assert "resuming from step" in job.output
+    assert torchrun(2, *fault.program, "--run.dir", tmp_path / "unbroken").code == 0
+    tiny.Run(fault.folder).assert_same(tiny.Run(tmp_path / "unbroken"), folder, exactly=True)
+
+
+def test_a_run_killed_on_two_ranks_resumes_on_three(recipe, train, folder, tmp_path):
+    fault = Fault(recipe, 1, "kill", "save")
+    assert torchrun(2, *fault.program).code != 0
+    assert (fault.folder / "checkpoints" / "step-000003.partial").exists()
+    moved = shutil.move(fault.folder, tmp_path / "moved")
+    job = torchrun(3, "train.py", recipe, *FLAGS, "--run.dir", moved)
+    assert "resuming from step 2" in job.output
+    tiny.Run(moved).assert_same(train(*FLAGS, name="unbroken"), folder)
+
+
+@pytest.mark.parametrize(("rank", "kind", "verb"), [(3, "sleep", "stalled"), (0, "kill", "died")])
+def test_two_nodes_reach_one_verdict(recipe, rank, kind, verb):
+    fault = Fault(recipe, rank, kind, "backward", "--system.sharding", "hybrid")
+    with start_two_nodes(2, *fault.program) as jobs:
+        fault.assert_ended_in_time(*(job.wait() for job in jobs))
+    assert verdicts(*jobs) == [f"rank {rank} {verb} in update at step 3"]
+
+
+def test_restarts_carry_two_nodes_through_a_frozen_rank(recipe, train, folder):
+    fault = Fault(recipe, 1, "stop", "sampling")
+    with start_two_nodes(1, "--max-restarts=2", *fault.program) as jobs:
+        assert [job.wait().code for job in jobs] == [0, 0]
+    assert verdicts(*jobs) == ["rank 1 stalled in rollout at step 3"]
+    tiny.Run(fault.folder).assert_same(train(*FLAGS, name="unbroken"), folder)
