@@ -1,5 +1,8 @@
 """The commands. torch is imported late, so that `--help` does not wait for it."""
 
+import functools
+import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -40,8 +43,7 @@ def _train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         recipe.parse(arguments)  # prints the help and exits
 
-    # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    _import_torch()
     from minirl import rl
     from minirl.engine.heartbeat import Heartbeat
     from minirl.engine.ranks import Ranks
@@ -63,6 +65,18 @@ def _train(arguments: list[str]) -> None:
     ranks.leave()
     if exit_code:
         sys.exit(exit_code)
+
+
+@functools.cache
+def _import_torch() -> None:
+    # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # torch makes a great many lasting objects. Scanning them slows the start, the exit and the odd step.
+    gc.disable()
+    importlib.import_module("torch._dynamo")
+    importlib.import_module("minirl.rl")
+    gc.freeze()
+    gc.enable()
 
 
 def _export(arguments: list[str]) -> None:

@@ -28,6 +28,7 @@ class Progress:
         self.step, self.phase = 0, "start"
         self.saving: int | None = None  # the step whose checkpoint is being written in the background
         self.save_ticks = 0
+        self.save_error = ""  # the traceback, if that save has crashed
         self.stop_signal = 0
         self.probes: list[Probe] = []
         self.on_change: Callable[[], None] = lambda: None

@@ -6,6 +6,7 @@ they are copied to the host during the next rollout, and written while training 
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -117,9 +118,14 @@ class Checkpoints:
     def _run(self, manifest: Manifest, outcome: Future[None]) -> None:
         try:
             self._write(manifest, self._ranks.for_saving())
+        except SharedError as error:
+            progress.saving = None
+            outcome.set_exception(error)
         except BaseException as error:
+            progress.save_error = traceback.format_exc()  # the other ranks' saves wait for this one
             outcome.set_exception(error)
         else:
+            progress.saving = None
             outcome.set_result(None)
         finally:
             self._copied.set()
@@ -155,5 +161,3 @@ class Checkpoints:
                 with contextlib.suppress(OSError):
                     folder.remove_drafts()  # if the disk is full, this makes room
             raise
-        finally:
-            progress.saving = None

@@ -5,6 +5,7 @@ import faulthandler
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -67,6 +68,7 @@ class Heartbeat:
         if error and not isinstance(error, KeyboardInterrupt):
             if self._ranks.count > 1:
                 # To exit now would make the other ranks fail too, and bury the cause under their tracebacks.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 self._fail("".join(traceback.format_exception(error)))
             error.add_note(f"rank {self._ranks.rank} failed in {progress.phase} at step {progress.step}")
         self._closing.set()
@@ -143,6 +145,7 @@ class Heartbeat:
                 phase=progress.phase,
                 collectives=collectives,
                 saving=progress.saving,
+                save_error=progress.save_error[-_ERROR_CHARACTERS:] if self._ranks.count > 1 else "",
                 save_ticks=progress.save_ticks,
                 save_collectives=save_collectives,
                 stop_signal=progress.stop_signal,

@@ -57,7 +57,7 @@ def traffic(
     dtype: torch.dtype,
     export_dtype: torch.dtype,
 ) -> list[Collective]:
-    """What each rank issues whenever it goes through a phase. A group of one rank issues nothing."""
+    """What each rank issues whenever it goes through a phase."""
     weights = dict(LanguageModel.on_meta(shape).named_parameters())
     padded = {
         name: math.ceil(len(weight) / shards) * shards * math.prod(weight.shape[1:]) for name, weight in weights.items()
@@ -97,8 +97,8 @@ def traffic(
         Collective("export", "meeting", "around each file", len(files) + 2),
         *(Collective("export", "all-gather", "tensor", exported.count(n), 0, n) for n in dict.fromkeys(exported)),
     ]
-    members = {"all-gather": shards, "reduce-scatter": shards, "all-reduce": ranks // shards}
-    return [row for row in rows if members.get(row.kind, ranks) > 1]
+    members = {"all-gather": shards, "reduce-scatter": shards, "all-reduce": ranks // shards, "meeting": ranks}
+    return [row for row in rows if members.get(row.kind) != 1]  # these are skipped in a group of one
 
 
 _LEGEND = """\
@@ -106,7 +106,7 @@ Every collective that each of the {ranks} ranks issues, each time that it goes t
 
 A step is: rollout, exchange, report, reference (with a KL term), update, refresh, report. An evaluation
 adds evaluation and exchange. A checkpoint adds save, and background on another thread.
-Rollout and evaluation issue nothing, and nor does a group of one rank.
+Rollout and evaluation issue nothing.
 
 M is the step's number of micro-batches: `micro_batches` in metrics.jsonl. The root is the embeddings,
 the last norm and the head. A meeting is an all-gather of Python objects. Rows with bytes, which are

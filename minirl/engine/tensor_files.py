@@ -61,32 +61,30 @@ class _TickingPlanner(dcp.DefaultLoadPlanner):
 
 
 class _SteadyFiles(FileSystem):
-    error: OSError | None = None  # torch.save turns "no space left" into "unexpected pos"
+    error: BaseException | None = None
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
-        with _SteadyFile(path, self) as file:
-            yield file
+        try:
+            with _SteadyFile(path, mode) as file:
+                yield file
+        except RuntimeError as error:
+            self.error = error.__context__  # torch.save buries "no space left" under "unexpected pos"
+            raise
 
 
 class _SteadyFile(io.FileIO):
     """Flushes as it goes. Left to the end, that would be one silent wait of minutes."""
 
-    def __init__(self, path: str | os.PathLike[str], files: _SteadyFiles) -> None:
-        super().__init__(path, "w")
-        self._files, self._unflushed = files, 0
+    _unflushed = 0
 
     def write(self, data: Any) -> int:
         rest = whole = memoryview(data).cast("B")
-        try:
-            while rest:
-                count = super().write(rest[:_PIECE_BYTES])
-                rest, self._unflushed = rest[count:], self._unflushed + count
-                if self._unflushed >= 4 * _PIECE_BYTES:
-                    os.fsync(self.fileno())
-                    self._unflushed = 0
-                progress.tick_save()
-        except OSError as error:
-            self._files.error = error
-            raise
+        while rest:
+            count = super().write(rest[:_PIECE_BYTES])
+            rest, self._unflushed = rest[count:], self._unflushed + count
+            if self._unflushed >= 4 * _PIECE_BYTES:
+                os.fsync(self.fileno())
+                self._unflushed = 0
+            progress.tick_save()
         return len(whole)

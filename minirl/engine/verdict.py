@@ -4,6 +4,7 @@ All ranks issue the same collectives in the same order. So a rank that waits has
 the rank that it waits for, and the cause of a stall is whoever has issued the fewest.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,13 +30,14 @@ class Status:
     """The step whose checkpoint is being written in the background."""
     save_ticks: int = 0
     save_collectives: int = 0
+    save_error: str = ""
     stop_signal: int = 0
     error: str = ""
     done: bool = False
     stall_seconds: float = 0.0
     folder: str = ""
     # As the watchdog finds it:
-    dead: bool = False
+    died_at: float = math.inf
     lost: bool = False
     """Its whole node has stopped answering."""
     silent_seconds: float = 0.0
@@ -44,9 +46,9 @@ class Status:
     def state(self) -> str:
         states = {
             "done": self.done,
-            "died": self.dead,
+            "failed": bool(self.error or self.save_error),
+            "died": self.died_at < math.inf,
             "lost": self.lost,
-            "failed": bool(self.error),
             "frozen": self.silent_seconds > SILENT_SECONDS,
         }
         return next((state for state, holds in states.items() if holds), "alive")
@@ -69,20 +71,20 @@ def saving_done(statuses: Sequence[Status]) -> object:
 
 
 def judge(statuses: Sequence[Status], *, save_stalled: bool) -> Verdict:
-    # A death comes first, because it makes the other ranks fail with broken connections.
+    # The first death comes first: it breaks the other ranks' connections, and makes torchrun end them.
     order = ["died", "lost", "failed", "frozen", "alive", "done"]
 
-    def suspicion(status: Status) -> tuple[int, int, int]:
+    def suspicion(status: Status) -> tuple[float, ...]:
         # On a GPU the host runs ahead, so equal counts are told apart by what the card has finished.
-        return order.index(status.state), status.collectives, status.ticks
+        return order.index(status.state), status.died_at, status.collectives, status.ticks
 
     culprit = min(statuses, key=suspicion)
     if save_stalled := save_stalled and culprit.state == "alive":
         culprit = min(statuses, key=lambda status: status.save_collectives)
     verb = {"died": "died", "lost": "was lost", "failed": "failed"}.get(culprit.state, "stalled")
-    in_save = save_stalled and culprit.saving is not None
+    in_save = (save_stalled or culprit.save_error) and culprit.saving is not None
     phase, step = ("save", culprit.saving) if in_save else (culprit.phase, culprit.step)
     columns = ["rank", "host", "pid", "step", "phase", "ticks", "collectives", "saving", "state"]
     rows = [columns, *([getattr(status, name) for name in columns] for status in statuses)]
-    parts = f"rank {culprit.rank} {verb} in {phase} at step {step}", table(rows), culprit.error
+    parts = f"rank {culprit.rank} {verb} in {phase} at step {step}", table(rows), culprit.save_error or culprit.error
     return Verdict(culprit.rank, "\n\n".join(parts).rstrip())

@@ -74,7 +74,7 @@ class _Watchdog:
             limit = max(status.stall_seconds for status in statuses) or float("inf")
             save_stalled = saving.seconds(saving_done(statuses)) >= limit
             stalled = work.seconds(work_done(statuses)) >= limit or save_stalled
-            failed = trouble.seconds(any(status.dead or status.error for status in statuses)) >= settle
+            failed = trouble.seconds(any(status.state in ("died", "failed") for status in statuses)) >= settle
             if stalled or failed or self._ended_elsewhere:
                 self._end(judge(statuses, save_stalled=save_stalled))
                 return
@@ -95,7 +95,7 @@ class _Watchdog:
         """The culprit's node speaks, since it can get the stack. If it does not, the next node in line does."""
         text = verdict.text
         if culprit := self._local.get(verdict.rank):
-            if not culprit.status.error:
+            if culprit.line and culprit.status.state != "failed":
                 culprit.signal(STACK_SIGNAL)
                 time.sleep(1)
                 text += f"\n\nStack of rank {verdict.rank}:\n{culprit.stack.rstrip()}" if culprit.stack else ""
@@ -132,7 +132,7 @@ class _Watchdog:
                 rank.status = Status(**json.loads(line))
                 rank.posts += 1
         rank.line = None
-        rank.status = replace(rank.status, dead=not rank.status.done)
+        rank.status = replace(rank.status, died_at=time.time())
 
     def swap_with_other_nodes(self, host: str, port: int, prefix: str) -> None:
         from torch.distributed import DistError, PrefixStore, TCPStore

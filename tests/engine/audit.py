@@ -16,7 +16,13 @@ from minirl.engine.checkpoints import Checkpoints
 from minirl.progress import progress
 
 TENSOR_KINDS = {"_allgather_base_": "all-gather", "_reduce_scatter_base_": "reduce-scatter", "allreduce_": "all-reduce"}
-OBJECT_KINDS = {"allgather_": "meeting", "gather_": "gather", "scatter_": "scatter", "broadcast_": "broadcast"}
+# torch sends a Python object as its size, and then its bytes.
+OBJECT_OPERATORS = {
+    "meeting": ["allgather_", "allgather_"],
+    "gather": ["allgather_", "gather_"],
+    "scatter": ["broadcast_", "scatter_", "scatter_"],
+    "broadcast": ["broadcast_", "broadcast_"],
+}
 
 
 class Recorder(TorchDispatchMode):
@@ -32,7 +38,7 @@ class Recorder(TorchDispatchMode):
         if "c10d" in function.namespace and name not in ("wait_tensor", "_wrap_tensor_autograd"):
             size = max(leaf.nbytes for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor))
             kind = "all-gather" if name == "all_gather_into_tensor" else TENSOR_KINDS.get(name)
-            self.visits[-1][2].append([kind, size] if kind else [OBJECT_KINDS[name], None])
+            self.visits[-1][2].append([kind, size] if kind else [name, None])
         return result
 
 
@@ -70,7 +76,7 @@ def assert_as_scheduled(run, ranks):
         for _, kind, count, size, _ in (row for row in rows if row[0] == phase):
             times = int(count.split()[0]) * (micro_batches[step] if count.endswith("M") else 1)
             if size == "-":
-                expected[kind, None] += 2 * times  # objects go as their sizes, then their bytes
+                expected.update((name, None) for name in OBJECT_OPERATORS[kind] * times)
             else:
                 expected[kind, int(size.replace(",", ""))] += times
         issued = Counter(map(tuple, issued))

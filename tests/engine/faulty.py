@@ -43,6 +43,10 @@ def planted_stop():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def planted_busy_card():
+    torch.cuda._sleep(50 * 10**9)  # clock cycles: about half a minute, after which the card is free again
+
+
 def planted_kill_node():
     os.kill(os.getppid(), signal.SIGKILL)
     planted_sleep()

@@ -162,7 +162,8 @@ def test_a_checkpoint_that_cannot_be_used_is_never_started_over(train, edit_json
 
 
 def test_the_last_and_the_best_are_kept(train):
-    run = train(*["--run.steps", "8", "--run.eval-every", "1", "--run.keep-checkpoints", "1", "--run.keep-best", "2", "--optim.lr", "1e-9"])
+    flags = "--run.steps 8 --run.eval-every 1 --run.keep-checkpoints 1 --run.keep-best 2 --optim.lr 1e-9"
+    run = train(*flags.split())
     best = [line["step"] for line in sorted(run.steps, key=lambda line: (-line["eval_reward"], -line["step"]))[:2]]
     assert best != [8, 7]
     assert set(steps_saved(run)) == {8, *best}

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests import tiny
+from tests import plain_grpo, tiny
 from tests.jobs import start, start_two_nodes, torchrun, wait_until
 
 STALL_SECONDS = 6
@@ -158,3 +158,40 @@ def test_restarts_carry_two_nodes_through_a_frozen_rank(recipe, train, folder):
         assert [job.wait().code for job in jobs] == [0, 0]
     assert verdicts(*jobs) == ["rank 1 stalled in rollout at step 3"]
     tiny.Run(fault.folder).assert_same(train(*FLAGS, name="unbroken"), folder)
+
+
+def test_a_slow_download_compile_reward_and_save_are_no_stalls(recipe, folder, tmp_path):
+    slow = STALL_SECONDS + 2
+    shutil.copytree(folder, tmp_path / "source")
+    (tmp_path / "reward.py").write_text(
+        f"import time\nwaits = [{slow}]\ndef even(completion): time.sleep(waits.pop() if waits else 0); return 1"
+    )
+    job = torchrun(2, "-m", "tests.engine.slow", slow, recipe, *BUSY, "--run.dir", tmp_path / "run", "--data.eval")
+    assert (job.code, verdicts(job)) == (0, []), job.output
+    run = tiny.Run(tmp_path / "run")
+    assert run.steps[0]["rollout_seconds"] > 2 * slow
+    assert (run.path / "model").stat().st_mtime - (run.path / "metrics.jsonl").stat().st_mtime > slow
+
+
+@pytest.mark.gpu
+def test_a_card_that_has_stopped_is_a_stall_however_far_its_host_runs_ahead(recipe):
+    fault = Fault(recipe, 0, "busy_card", "backward", "--system.stall-seconds", 12)
+    job = torchrun(1, *fault.program, gpu=True)
+    assert verdicts(job) == ["rank 0 stalled in update at step 3"], job.output
+    fault.assert_ended_in_time(job)
+
+
+@pytest.mark.gpu
+def test_two_ranks_on_one_card_stop_and_resume(recipe, folder, tmp_path):
+    flags = [recipe, *FLAGS, *BUSY, "--run.dir", tmp_path / "run", "--run.export-dtype", "float32"]
+    for steps in (2, 3):
+        job = torchrun(
+            2, "-m", "tests.engine.one_card", *flags, "--run.steps", steps, "--system.stall-seconds", 60, gpu=True
+        )
+        assert job.code == 0, job.output
+    assert "2 on cuda" in job.output
+    assert "resuming from step 2" in job.output
+    run = tiny.Run(tmp_path / "run")
+    _, norms, change = plain_grpo.replay(run, folder)
+    assert [line["grad_norm"] for line in run.steps] == pytest.approx(norms, rel=3e-2)
+    assert tiny.error(run.change_from(folder), change) < 0.15

@@ -132,4 +132,5 @@ def test_a_hybrid_checkpoint_resumes_on_one_rank(launch, folder, train, recipe):
     run = tiny.Run(launch("2 nodes") / "audit-block-update")
     recipe.write_text((run.path / "config.toml").read_text())
     shutil.copytree(run.path, recipe.parent / "run")
-    train("--run.steps", 3).assert_same(train("--run.steps", 3, name="unbroken"), folder)
+    flags = "--run.steps", 3, "--run.eval-every", 2
+    train(*flags).assert_same(train(*flags, name="unbroken"), folder)

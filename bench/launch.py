@@ -1,0 +1,59 @@
+"""Runs the product on a workload as a user would, under torchrun."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from workload import WORKLOADS
+
+BENCH = Path(__file__).resolve().parent
+
+
+def settings(name: str, root: Path, steps: int) -> list[str]:
+    """The flags for a workload, which is written under `root` if it is not there yet."""
+    workload, folder = WORKLOADS[name], root.resolve() / name
+    if not (folder / "train.jsonl").exists():  # in a process of its own, which gives the card's memory back
+        subprocess.run([sys.executable, BENCH / "workload.py", name, folder], check=True)
+    values = {
+        "model.path": folder / "model",
+        "data.train": folder / "train.jsonl",
+        "data.max-prompt-tokens": workload.prompt_tokens[1],
+        "data.long-prompts": "refuse",
+        "rollout.prompts-per-step": workload.prompts_per_step,
+        "rollout.group-size": workload.group_size,
+        "rollout.max-new-tokens": workload.max_completion,
+        "reward.functions": f"{BENCH / 'reward.py'}:parity_reward",
+        "loss.kl-coef": workload.kl_coef,
+        "optim.lr": 1e-6,
+        "run.steps": steps,
+        "run.keep-checkpoints": 0,
+    }
+    return [f"--{key}={value}" for key, value in values.items()]
+
+
+def command(flags: list[str], ranks: int, restarts: int = 0) -> list[str]:
+    options = "--standalone", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"
+    return [sys.executable, "-m", "torch.distributed.run", *options, str(BENCH.parent / "train.py"), *flags]
+
+
+def read_lines(path: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def run(flags: list[str], ranks: int) -> tuple[list[dict[str, float]], list[float]]:
+    """Each step's metrics, and the seconds from launch to its line on the console."""
+    with tempfile.TemporaryDirectory() as run_dir:
+        launched, step_ends = time.perf_counter(), []
+        with subprocess.Popen(
+            command([*flags, f"--run.dir={run_dir}"], ranks), stdout=subprocess.PIPE, text=True
+        ) as process:
+            for line in process.stdout:
+                print(line, end="", file=sys.stderr, flush=True)
+                if line.startswith("step "):
+                    step_ends.append(time.perf_counter() - launched)
+        if process.returncode:
+            sys.exit(process.returncode)
+        return read_lines(Path(run_dir, "metrics.jsonl")), step_ends
