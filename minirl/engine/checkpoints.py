@@ -21,7 +21,7 @@ from minirl.engine.checkpoint_files import CheckpointFolder, Damaged, Manifest, 
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.errors import SharedError
-from minirl.files import disk_errors
+from minirl.files import disk_errors, flush_to_disk
 from minirl.model.folder import copy_description
 from minirl.progress import progress
 from minirl.report.console import say
@@ -94,7 +94,7 @@ class Checkpoints:
     def save_before_leaving(self, metrics: dict[str, Any]) -> None:
         if self._config.keep_checkpoints:
             if self._ranks.is_first:
-                say(f"Saving the checkpoint of step {metrics['step']} before stopping.")
+                say(f"Stopping after a checkpoint of step {metrics['step']}.")
             self.save(metrics)
             self.finish()
             if self._ranks.is_first:
@@ -154,6 +154,8 @@ class Checkpoints:
             with together():
                 if ranks.is_first:
                     replace(manifest, files=files).write(draft)
+                    for log in folder.path.parent.glob("*.jsonl"):
+                        flush_to_disk(log)  # so that no crash leaves a checkpoint ahead of the logs
                     folder.commit(step)
                     folder.prune(self._config.keep_checkpoints, self._config.keep_best)
         except SharedError:

@@ -113,12 +113,9 @@ class RunFolder:
         self._append(_METRICS, [metrics])
 
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        """On the disk before this returns, so that no checkpoint is ever ahead of the logs."""
         lines = [json.dumps(_finite(record), ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for record in records]
         with self._access(), (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
 
     def _has_steps(self) -> bool:
         return (self.path / _METRICS).exists() and b'{"step": 1,' in (self.path / _METRICS).read_bytes()

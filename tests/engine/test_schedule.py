@@ -53,7 +53,7 @@ class Wire(TorchDispatchMode):
 @pytest.fixture
 def ranks(device):
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=WORLD)
-    yield Alone(0, [0] * WORLD, device)
+    yield Alone(0, list(range(WORLD)), device)
     dist.destroy_process_group()
 
 
