@@ -44,10 +44,6 @@ class Job:
     resumed: Manifest | None = None
 
     @property
-    def checkpoints(self) -> CheckpointFolder:
-        return CheckpointFolder(self.folder.checkpoints)
-
-    @property
     def export_dtype(self) -> torch.dtype:
         return getattr(torch, self.blank_manifest.export_dtype)
 
@@ -69,7 +65,7 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job | None]:
         with progress.shown_by(cpu_seconds):
             job = _read_inputs(config, folder, ranks, stack)
             stack.enter_context(claim(folder, ranks))
-            job = replace(job, resumed=newest_whole(job.checkpoints, ranks))
+            job = replace(job, resumed=newest_whole(CheckpointFolder(folder.checkpoints), ranks))
             with ranks.together():
                 if ranks.is_first:
                     _begin(job, ranks)

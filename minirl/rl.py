@@ -122,7 +122,7 @@ def _build(job: Job, ranks: Ranks) -> tuple[Learner, Sampler, Checkpoints]:
     policy = ShardedModel(shape, plan, ranks, trained=True)
     reference = ShardedModel(shape, plan, ranks, trained=False) if config.loss.kl_coef else None
     learner = Learner(policy, reference, softmax, config.optim, plan, ranks)
-    checkpoints = Checkpoints(job.checkpoints, config.run, learner.optimizer, job.source, job.blank_manifest, ranks)
+    checkpoints = Checkpoints(job.folder, config.run, learner.optimizer, job.source, job.blank_manifest, ranks)
     if reference:
         reference.load(job.weights)  # the starting model, also in a resumed run
     if job.resumed:

@@ -68,18 +68,6 @@ def _crc(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-def checksums_of_rank(draft: Path, rank: int) -> dict[str, list[int]]:
-    """Of the files that a rank wrote: its tensors, and for rank 0 all that are no rank's tensors."""
-    own = [
-        path
-        for path in draft.iterdir()
-        if path.name.startswith(f"__{rank}_") or (rank == 0 and path.suffix != ".distcp")
-    ]
-    for path in own:
-        flush_to_disk(path)
-    return {path.name: checksum(path) for path in sorted(own)}
-
-
 def checksum(path: Path) -> list[int]:
     size = crc = 0
     with path.open("rb") as file:

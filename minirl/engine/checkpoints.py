@@ -17,7 +17,7 @@ import torch
 
 from minirl.config import RunConfig
 from minirl.engine import tensor_files
-from minirl.engine.checkpoint_files import CheckpointFolder, Damaged, Manifest, checksums_of_rank
+from minirl.engine.checkpoint_files import CheckpointFolder, Damaged, Manifest, checksum
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.errors import SharedError
@@ -25,6 +25,7 @@ from minirl.files import disk_errors, flush_to_disk
 from minirl.model.folder import copy_description
 from minirl.progress import progress
 from minirl.report.console import say
+from minirl.report.run_folder import RunFolder
 
 
 def newest_whole(folder: CheckpointFolder, ranks: Ranks) -> Manifest | None:
@@ -56,7 +57,7 @@ def newest_whole(folder: CheckpointFolder, ranks: Ranks) -> Manifest | None:
 class Checkpoints:
     def __init__(
         self,
-        folder: CheckpointFolder,
+        run_folder: RunFolder,
         config: RunConfig,
         optimizer: Optimizer,
         source: Path,
@@ -64,7 +65,8 @@ class Checkpoints:
         ranks: Ranks,
     ) -> None:
         """`source` is the starting model's folder. `blank` has the facts that hold for all of a run's checkpoints."""
-        self._folder, self._config, self._optimizer = folder, config, optimizer
+        self._run_folder, self._folder = run_folder, CheckpointFolder(run_folder.checkpoints)
+        self._config, self._optimizer = config, optimizer
         self._source, self._blank, self._ranks = source, blank, ranks
         self._copied = threading.Event()
         self._copied.set()
@@ -133,6 +135,7 @@ class Checkpoints:
     def _write(self, manifest: Manifest, ranks: Ranks) -> None:
         folder, step = self._folder, manifest.metrics["step"]
         draft = folder.draft(step)
+        own: dict[str, list[int]] = {}
 
         @contextlib.contextmanager
         def together() -> Iterator[None]:
@@ -146,16 +149,16 @@ class Checkpoints:
                 if ranks.is_first:
                     folder.remove_drafts()
                     copy_description(self._source, draft)
+                    for path in draft.iterdir():
+                        flush_to_disk(path)
+                        own[path.name] = checksum(path)
             with together():
-                tensor_files.write(tensors, draft, ranks)
-                del tensors
-                own = checksums_of_rank(draft, ranks.rank)
+                own |= tensor_files.write(tensors, draft, ranks)
             files = {name: value for part in ranks.gather(own) for name, value in part.items()}
             with together():
                 if ranks.is_first:
                     replace(manifest, files=files).write(draft)
-                    for log in folder.path.parent.glob("*.jsonl"):
-                        flush_to_disk(log)  # so that no crash leaves a checkpoint ahead of the logs
+                    self._run_folder.flush()  # so that no crash leaves a checkpoint ahead of the logs
                     folder.commit(step)
                     folder.prune(self._config.keep_checkpoints, self._config.keep_best)
         except SharedError:

@@ -3,22 +3,27 @@
 Either way the host holds one file's worth of tensors at a time.
 """
 
+import math
 from pathlib import Path
 from typing import cast
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from minirl.data.tokenizer import Tokenizer
 from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.ranks import Ranks
+from minirl.engine.sharded import local
 from minirl.engine.tensor_files import read_into
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.folder import FolderWriter
 from minirl.model.transformer import LanguageModel
 from minirl.progress import progress
+
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
 
 
 @torch.no_grad()
@@ -32,7 +37,7 @@ def export(module: nn.Module, folder: Path, source: Path, end_ids: list[int], dt
     for file, names in writer.files.items():
         tensors = {}
         for name in names:
-            whole = cast(DTensor, parameters[name].detach().to(dtype)).full_tensor()
+            whole = _gather(parameters[name], dtype)
             if ranks.is_first:
                 tensors[name] = whole.cpu()
             progress.tick(whole)
@@ -42,6 +47,18 @@ def export(module: nn.Module, folder: Path, source: Path, end_ids: list[int], dt
     with ranks.together():
         if ranks.is_first:
             writer.finish()
+
+
+def _gather(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """As FSDP2 does it. `DTensor.full_tensor` takes another route, which gloo cannot serve for a GPU."""
+    group, shard = cast(DTensor, parameter).device_mesh.get_group("shard"), local(parameter).to(dtype)
+    if group.size() == 1:
+        return shard
+    rows = math.ceil(len(parameter) / group.size())
+    padded, whole = (shard.new_zeros(count, *shard.shape[1:]) for count in (rows, rows * group.size()))
+    padded[: len(shard)] = shard
+    _all_gather(whole, padded, group)
+    return whole[: len(parameter)]
 
 
 def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype_name: str) -> Path:

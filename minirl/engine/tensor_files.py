@@ -3,7 +3,9 @@
 import contextlib
 import io
 import os
+import sys
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,8 +36,11 @@ def copy_to_host(tensors: dict[str, Tensor], device: torch.device) -> dict[str, 
     return copies
 
 
-def write(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    """A collective. Raises only on a rank that failed itself, so call it inside `ranks.together()`."""
+def write(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, list[int]]:
+    """Gives the size and CRC-32 of each file that this rank wrote.
+
+    It is a collective that raises only on a rank that failed itself, so call it inside `ranks.together()`.
+    """
     writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)
     writer.fs = files = _SteadyFiles()
     try:
@@ -43,6 +48,7 @@ def write(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> None:
     except CheckpointException as error:
         if ranks.rank in error.failures:
             raise files.error or error.failures[ranks.rank][0] from None
+    return files.checksums
 
 
 def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
@@ -61,7 +67,9 @@ class _TickingPlanner(dcp.DefaultLoadPlanner):
 
 
 class _SteadyFiles(FileSystem):
-    error: BaseException | None = None
+    def __init__(self) -> None:
+        self.checksums: dict[str, list[int]] = {}
+        self.error: BaseException | None = None
 
     @contextlib.contextmanager
     def create_stream(self, path: str | os.PathLike[str], mode: str) -> Iterator[io.IOBase]:
@@ -71,20 +79,23 @@ class _SteadyFiles(FileSystem):
         except RuntimeError as error:
             self.error = error.__context__  # torch.save buries "no space left" under "unexpected pos"
             raise
+        self.checksums[Path(path).name.removesuffix(".tmp")] = [file.size, file.crc]  # the index is renamed later
 
 
 class _SteadyFile(io.FileIO):
     """Flushes as it goes. Left to the end, that would be one silent wait of minutes."""
 
-    _unflushed = 0
+    size = crc = _flushed = 0
 
     def write(self, data: Any) -> int:
         rest = whole = memoryview(data).cast("B")
         while rest:
             count = super().write(rest[:_PIECE_BYTES])
-            rest, self._unflushed = rest[count:], self._unflushed + count
-            if self._unflushed >= 4 * _PIECE_BYTES:
+            self.size, self.crc, rest = self.size + count, zlib.crc32(rest[:count], self.crc), rest[count:]
+            if self.size - self._flushed >= 4 * _PIECE_BYTES:
                 os.fsync(self.fileno())
-                self._unflushed = 0
+                if sys.platform == "linux":  # or the page cache would fill with a second copy of the state
+                    os.posix_fadvise(self.fileno(), 0, self.size, os.POSIX_FADV_DONTNEED)
+                self._flushed = self.size
             progress.tick_save()
         return len(whole)

@@ -33,6 +33,8 @@ class Reporter:
         if len(metrics) == 1:  # step 0, with no evaluation
             return
         self._folder.log_metrics(metrics)
+        if metrics["step"] == self._config.steps:
+            self._folder.flush()
         say(step_line(metrics["step"], self._config.steps, metrics))
         if not math.isfinite(metrics.get("grad_norm", 0)):
             self._notes.append("The gradient was not finite, so all ranks skipped this update.")

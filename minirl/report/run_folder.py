@@ -13,13 +13,14 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 from minirl import recipe
 from minirl.config import Config, flatten
 from minirl.errors import UserError, differences
-from minirl.files import disk_errors, unused_name
+from minirl.files import disk_errors, flush_to_disk, unused_name
 from minirl.report.console import say
 
 _HEADER = "# The settings of a minirl run. To repeat it, give this file as the recipe, with another --run.dir.\n"
@@ -40,6 +41,9 @@ class RunFolder:
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
         self._config = path / "config.toml"
+        # Logs are written by a thread: while a checkpoint floods the disk, a small write can wait for seconds.
+        self._writer = ThreadPoolExecutor(1)
+        self._last_write = self._writer.submit(lambda: None)
 
     def check(self, config: Config) -> int | None:
         """Refuse a folder that is not this run's. If the run in it has finished, gives its number of steps."""
@@ -83,6 +87,7 @@ class RunFolder:
                 file.truncate(0)
                 file.write(token.encode())
                 os.fsync(file.fileno())
+            stack.callback(lambda: wait([self._last_write]))
             yield token
 
     def shows(self, token: str) -> bool:
@@ -112,10 +117,26 @@ class RunFolder:
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._append(_METRICS, [metrics])
 
+    def flush(self) -> None:
+        """Wait until all that has been logged is on the disk."""
+        self._last_write.result()
+        with self._access():
+            for name in (_METRICS, _SAMPLES):
+                if (self.path / name).exists():
+                    flush_to_disk(self.path / name)
+
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         lines = [json.dumps(_finite(record), ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for record in records]
-        with self._access(), (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(lines)
+        earlier = self._last_write
+
+        def write() -> None:
+            earlier.result()  # after one failure nothing more is written, so a log has no gap
+            with self._access(), (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.writelines(lines)
+
+        if earlier.done():
+            earlier.result()
+        self._last_write = self._writer.submit(write)
 
     def _has_steps(self) -> bool:
         return (self.path / _METRICS).exists() and b'{"step": 1,' in (self.path / _METRICS).read_bytes()

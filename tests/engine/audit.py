@@ -35,9 +35,9 @@ class Recorder(TorchDispatchMode):
             return NotImplemented
         result = function(*args, **kwargs or {})
         name = function.__name__.split(".")[0]
-        if "c10d" in function.namespace and name not in ("wait_tensor", "_wrap_tensor_autograd"):
+        if "c10d" in function.namespace:
             size = max(leaf.nbytes for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor))
-            kind = "all-gather" if name == "all_gather_into_tensor" else TENSOR_KINDS.get(name)
+            kind = TENSOR_KINDS.get(name)
             self.visits[-1][2].append([kind, size] if kind else [name, None])
         return result
 

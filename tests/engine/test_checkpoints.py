@@ -116,7 +116,7 @@ def test_a_slow_save_holds_the_state_of_its_own_step(train, folder, tmp_path, mo
     def late_write(*arguments):
         wait_until(lambda: progress.step == 4)  # training goes on meanwhile
         steps_when_written.append(progress.saving)
-        write(*arguments)
+        return write(*arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(tensor_files, "copy_to_host", late_copy)

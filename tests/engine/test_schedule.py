@@ -43,10 +43,9 @@ class Wire(TorchDispatchMode):
         if "c10d" in function.namespace:
             tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             self.devices |= {tensor.device.type for tensor in tensors}
-        if function.namespace == "c10d":
             self.sent.append(kind := function.__name__.split(".")[0].strip("_").removesuffix("_base"))
             output, source = tensors
-            output.copy_(source.repeat(WORLD) if kind == "allgather" else source[: len(output)])
+            output.copy_(torch.cat([source] * WORLD) if kind == "allgather" else source[: len(output)])
         return result
 
 
@@ -83,11 +82,11 @@ def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather
 
     blocks, passes = tiny.shape_of(folder).blocks, sum(micro_batches)
     units = blocks + 1
-    for_sampler = (STEPS + 1) * units
+    for_sampler, for_export = (STEPS + 1) * units, len(tiny.weights_of(folder))
     for_policy_and_reference = 2 * STEPS * units if gather == "update" else 2 * STEPS + 3 * passes * blocks
     assert min(micro_batches) > 1
     assert Counter(wire.sent) == {
-        "allgather": for_sampler + for_policy_and_reference,
+        "allgather": for_sampler + for_policy_and_reference + for_export,
         "reduce_scatter": units * (STEPS if reduce == "update" else passes),
     }
     assert wire.devices == {ranks.device.type}
