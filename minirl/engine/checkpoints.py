@@ -129,8 +129,6 @@ class Checkpoints:
         else:
             progress.saving = None
             outcome.set_result(None)
-        finally:
-            self._copied.set()
 
     def _write(self, manifest: Manifest, ranks: Ranks) -> None:
         folder, step = self._folder, manifest.metrics["step"]
@@ -144,7 +142,9 @@ class Checkpoints:
 
         try:
             tensors = tensor_files.copy_to_host(self._optimizer.tensors(), ranks.device)
+        finally:
             self._copied.set()
+        try:
             with together():
                 if ranks.is_first:
                     folder.remove_drafts()
