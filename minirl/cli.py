@@ -1,5 +1,6 @@
 """The commands. torch is imported late, so that `--help` does not wait for it."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -47,13 +48,20 @@ def _train(arguments: list[str]) -> None:
     from minirl import rl
     from minirl.engine.heartbeat import Heartbeat
     from minirl.engine.ranks import Ranks
+    from minirl.engine.rendezvous import Rendezvous
+    from minirl.progress import computing, progress
 
-    ranks, exit_code = Ranks.join(), 0
-    with Heartbeat(ranks) as heartbeat:
+    exit_code, rendezvous = 0, Rendezvous.attend()
+    heartbeat = Heartbeat(rendezvous)
+    with contextlib.suppress(UserError):  # a mistake is reported below, once the ranks can agree on who does it
+        heartbeat.configure(recipe.parse(arguments))
+    with heartbeat:
+        with progress.shown_by(computing()):
+            ranks = Ranks.join(rendezvous)
+        heartbeat.follow(ranks)
         try:
             with ranks.together():
                 config = recipe.parse(arguments)
-            heartbeat.configure(config.system.stall_seconds, config.run.dir)
             rl.train(config, ranks)
         except Stopped as stop:
             exit_code = 128 + stop.args[0]

@@ -20,7 +20,7 @@ from minirl.engine.ranks import Ranks
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.folder import Weights, locate
-from minirl.progress import cpu_seconds, progress
+from minirl.progress import computing, progress
 from minirl.report.console import say
 from minirl.report.run_folder import RunFolder
 from minirl.rollout.rewards import Rewards
@@ -62,7 +62,7 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job | None]:
         yield None
         return
     with contextlib.ExitStack() as stack:
-        with progress.shown_by(cpu_seconds):
+        with progress.shown_by(computing()):
             job = _read_inputs(config, folder, ranks, stack)
             stack.enter_context(claim(folder, ranks))
             job = replace(job, resumed=newest_whole(CheckpointFolder(folder.checkpoints), ranks))

@@ -5,6 +5,7 @@ and nothing here communicates: `engine/heartbeat.py` reads it and tells the watc
 """
 
 import contextlib
+import os
 import signal
 import time
 from collections import deque
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 
 from minirl.errors import Stopped
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+_BUSY_SHARE = 0.1  # of one core
 Probe = Callable[[], float]
 
 
@@ -78,14 +80,17 @@ class Progress:
 
     @contextlib.contextmanager
     def catching_stop_signals(self) -> Iterator[None]:
-        """Inside, a signal only sets a flag for `check_stop`. A second Ctrl-C ends the process."""
+        """Inside, a signal only sets a flag for `check_stop`. Without torchrun, a second Ctrl-C ends the process."""
 
         def note(number: int, frame: object) -> None:
             self.stop_signal = number
-            if number == signal.SIGINT:
+            if number == signal.SIGINT and "TORCHELASTIC_RUN_ID" not in os.environ:  # torchrun repeats signals
                 signal.signal(number, signal.SIG_DFL)
 
-        earlier = {number: signal.signal(number, note) for number in _STOP_SIGNALS}
+        def ignored(number: int) -> bool:
+            return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN  # as under nohup
+
+        earlier = {number: signal.signal(number, note) for number in _STOP_SIGNALS if not ignored(number)}
         try:
             yield
         finally:
@@ -97,9 +102,19 @@ class Progress:
             raise Stopped(self.stop_signal)
 
 
-def cpu_seconds() -> float:
-    """A probe for work that computes. It leaves out the thread that asks, and is coarse enough to ignore idling."""
-    return (time.process_time() - time.thread_time()) // 0.25
+def computing() -> Probe:
+    """A probe that moves while the process is busy. Idle threads use a little time too, and so does the asker."""
+    readings: deque[tuple[float, float]] = deque(maxlen=2)
+    busy_spells = 0
+
+    def probe() -> float:
+        nonlocal busy_spells
+        readings.append((time.monotonic(), time.process_time() - time.thread_time()))
+        (then, used_then), (now, used_now) = readings[0], readings[-1]
+        busy_spells += used_now - used_then > _BUSY_SHARE * (now - then)
+        return busy_spells
+
+    return probe
 
 
 def for_up_to(seconds: float) -> Probe:

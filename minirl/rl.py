@@ -20,7 +20,7 @@ from minirl.errors import SharedError, Stopped
 from minirl.job import Job, open_job
 from minirl.model.head import Softmax
 from minirl.objectives.grpo import PolicyLoss, set_advantages
-from minirl.progress import cpu_seconds, progress
+from minirl.progress import computing, progress
 from minirl.report.clock import Clock
 from minirl.report.console import say
 from minirl.report.reporter import Metrics, Reporter, summarise, summarise_held_out
@@ -34,7 +34,7 @@ def train(config: Config, ranks: Ranks) -> None:
     with open_job(config, ranks) as job:
         if job is None:
             return
-        with progress.shown_by(cpu_seconds):
+        with progress.shown_by(computing()):
             learner, sampler, checkpoints = _build(job, ranks)
         with progress.catching_stop_signals():
             _loop(job, ranks, learner, sampler, checkpoints)
@@ -99,7 +99,7 @@ def _loop(job: Job, ranks: Ranks, learner: Learner, sampler: Sampler, checkpoint
         return step == run.steps or (every > 0 and step % every == 0)
 
     # `metrics` always describes the step after which the weights stand, so they can be saved at any time.
-    metrics: Metrics = job.resumed.metrics if job.resumed else {"step": 0}
+    metrics: Metrics = dict(job.resumed.metrics) if job.resumed else {"step": 0}
     try:
         sampler.load(learner.policy.whole_weights())
         conclude(metrics["step"], metrics)

@@ -1,7 +1,19 @@
+import time
+
 import pytest
 import torch
 
-from minirl.progress import Progress
+from minirl.progress import Progress, computing
+
+
+@pytest.mark.parametrize(("share", "moves"), [(0.02, False), (0.5, True)])
+def test_only_a_busy_process_counts_as_computing(monkeypatch, share, moves):
+    probe, readings = computing(), set()
+    for now in range(1000):  # idle threads add up to many seconds in the end
+        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+        monkeypatch.setattr(time, "process_time", lambda now=now: share * now)
+        readings.add(probe())
+    assert (len(readings) > 1) == moves
 
 
 @pytest.mark.gpu

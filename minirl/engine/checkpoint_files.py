@@ -51,8 +51,10 @@ class Manifest:
 
     def write(self, checkpoint: Path) -> None:
         content = asdict(self)
-        (checkpoint / _MANIFEST).write_text(json.dumps({"format": FORMAT, "crc32": _crc(content), **content}))
-        flush_to_disk(checkpoint / _MANIFEST)
+        draft = (checkpoint / _MANIFEST).with_suffix(".partial")
+        draft.write_text(json.dumps({"format": FORMAT, "crc32": _crc(content), **content}))
+        flush_to_disk(draft)
+        draft.replace(checkpoint / _MANIFEST)
 
     def verify(self, checkpoint: Path, names: Iterable[str]) -> None:
         for name in names:

@@ -72,6 +72,7 @@ class Checkpoints:
         self._copied.set()
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
+        self._restored: Manifest | None = None
         self._newest: int | None = None  # the step last restored or handed to `save`
 
     def restore(self, manifest: Manifest) -> None:
@@ -79,10 +80,14 @@ class Checkpoints:
         with self._ranks.together(), disk_errors(f"Cannot read {self._folder.of(step)}"):
             tensor_files.read_into(self._optimizer.tensors(), self._folder.of(step))
         self._optimizer.set_counters(manifest.counters)
+        self._restored = manifest
 
     def save(self, metrics: dict[str, Any]) -> None:
         """Start to save the state after the step that `metrics` describe, unless that is done."""
-        if not self._config.keep_checkpoints or metrics["step"] == self._newest:
+        if not self._config.keep_checkpoints:
+            return
+        if metrics["step"] == self._newest:
+            self._complete_restored(metrics)
             return
         self.finish()
         self._newest = progress.saving = metrics["step"]
@@ -116,6 +121,13 @@ class Checkpoints:
         progress.enter("save")
         with self._ranks.together():
             self._writing.result()
+
+    def _complete_restored(self, metrics: dict[str, Any]) -> None:
+        """A checkpoint from the middle of an evaluation gets its score now, so that it can count as the best."""
+        restored, path = self._restored, self._folder.of(metrics["step"])
+        if restored and restored.metrics["step"] == metrics["step"] and self._ranks.is_first:
+            with contextlib.suppress(OSError):  # the old manifest stays, and the next save reports the disk
+                replace(restored, metrics=dict(metrics)).write(path)
 
     def _run(self, manifest: Manifest, outcome: Future[None]) -> None:
         try:

@@ -78,7 +78,7 @@ def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype
     manifest.verify(checkpoint, manifest.files)
     dtype = getattr(torch, manifest.export_dtype if dtype_name == "auto" else dtype_name)
     shapes = dict(LanguageModel.on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
-    writer = FolderWriter(output, shapes, dtype)
+    writer = FolderWriter(output.resolve(), shapes, dtype)
     writer.begin(checkpoint, Tokenizer(checkpoint).end_ids)
     for file, names in writer.files.items():
         tensors = {name: torch.empty(shapes[name].shape, dtype=dtype) for name in names}

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,13 +14,14 @@ import time
 import traceback
 from dataclasses import asdict, replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch._dynamo
 
-from minirl.config import SystemConfig
+from minirl.config import Config, SystemConfig
 from minirl.engine.ranks import Ranks
+from minirl.engine.rendezvous import Rendezvous
 from minirl.engine.verdict import Status
 from minirl.engine.watchdog import BEAT_SECONDS, STACK_SIGNAL
 from minirl.progress import for_up_to, progress
@@ -34,9 +34,11 @@ _VERDICT_SECONDS = 30  # how long a failed rank waits to be ended
 class Heartbeat:
     """While this is open, the rank is watched. An unexpected exception becomes the job's verdict."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._status = Status(ranks.rank, socket.gethostname(), os.getpid(), stall_seconds=SystemConfig.stall_seconds)
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        self._rendezvous, self._alone = rendezvous, len(rendezvous.nodes) == 1
+        self._ranks: Ranks | None = None
+        self._status = Status(rendezvous.rank, socket.gethostname(), os.getpid())
+        self._status.stall_seconds = SystemConfig.stall_seconds
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._closing, self._lock = threading.Event(), threading.Lock()
@@ -44,33 +46,36 @@ class Heartbeat:
         self._ticks, self._probes = 0, 0.0
         self._compiling = contextlib.ExitStack()
 
-    def configure(self, stall_seconds: float, folder: str) -> None:
-        self._status = replace(self._status, stall_seconds=stall_seconds, folder=folder)
+    def configure(self, config: Config) -> None:
+        self._status = replace(self._status, stall_seconds=config.system.stall_seconds, folder=config.run.dir)
+
+    def follow(self, ranks: Ranks) -> None:
+        """Also post how many collectives this rank has issued."""
+        self._ranks = ranks
 
     def __enter__(self) -> Self:
-        ranks = self._ranks
         progress.reset()
-        roster = ranks.gather(self._status)
-        leader = ranks.nodes.index(ranks.node)
-        address = ranks.gather(self._start_watchdog(roster) if ranks.rank == leader else "")[leader]
+        rendezvous = self._rendezvous
+        roster = rendezvous.gather("status", asdict(self._status))
+        leader = rendezvous.nodes.index(rendezvous.nodes[rendezvous.rank])
+        address = rendezvous.gather("socket", self._start_watchdog(roster) if rendezvous.rank == leader else "")[leader]
         self._line, self._stacks = self._connect(address, "status"), self._connect(address, "stack")
         faulthandler.register(STACK_SIGNAL, self._stacks.fileno())  # needs no GIL
         torch._dynamo.callback_handler.register_start_callback(self._start_compiling)
         torch._dynamo.callback_handler.register_end_callback(self._end_compiling)
         progress.on_change = self._post
         self._thread.start()
-        ranks.meet()
-        if ranks.rank == leader:
-            shutil.rmtree(os.path.dirname(address))
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if error and not isinstance(error, KeyboardInterrupt):
-            if self._ranks.count > 1:
-                # To exit now would make the other ranks fail too, and bury the cause under their tracebacks.
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                self._fail("".join(traceback.format_exception(error)))
-            error.add_note(f"rank {self._ranks.rank} failed in {progress.phase} at step {progress.step}")
+        if error and not self._alone:
+            # To exit now would make the other ranks fail too, and bury the cause under their tracebacks.
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)
+            interrupted = isinstance(error, KeyboardInterrupt)
+            self._fail("It was interrupted." if interrupted else "".join(traceback.format_exception(error)))
+        if error:
+            error.add_note(f"rank {self._status.rank} failed in {progress.phase} at step {progress.step}")
         self._closing.set()
         self._thread.join()
         self._status = replace(self._status, done=True)
@@ -86,7 +91,7 @@ class Heartbeat:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._watchdog.wait(2)
 
-    def _start_watchdog(self, roster: list[Status]) -> str:
+    def _start_watchdog(self, roster: list[dict[str, Any]]) -> str:
         address = os.path.join(tempfile.mkdtemp(prefix="minirl-", dir="/tmp"), "watchdog")  # the path must be short
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
@@ -100,11 +105,11 @@ class Heartbeat:
                 start_new_session=self._launcher is not None,
             )
             orders = {
-                "roster": [asdict(status) for status in roster],
-                "node_of": self._ranks.nodes,
-                "node": self._ranks.node,
+                "roster": roster,
+                "node_of": self._rendezvous.nodes,
+                "node": self._rendezvous.nodes[self._rendezvous.rank],
                 "listener": listener.fileno(),
-                "store": self._ranks.store_address,
+                "store": self._rendezvous.address,
             }
         assert self._watchdog.stdin
         with self._watchdog.stdin as pipe:
@@ -114,18 +119,18 @@ class Heartbeat:
     def _connect(self, address: str, kind: str) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         connection.connect(address)
-        connection.sendall(f"{kind} {self._ranks.rank}\n".encode())
+        connection.sendall(f"{kind} {self._status.rank}\n".encode())
         return connection
 
     def _beat(self) -> None:
-        if self._ranks.device.type == "cuda":
-            torch.cuda.set_device(self._ranks.device)
         while not self._closing.wait(BEAT_SECONDS):
             if self._launcher not in (None, os.getppid()):
                 self._fail("torchrun is gone.")
                 os._exit(1)
             self._probes = sum(probe() for probe in list(progress.probes))
             with contextlib.suppress(RuntimeError):  # an error on the card is the main thread's to raise
+                if self._ranks and self._ranks.device.type == "cuda":
+                    torch.cuda.set_device(self._ranks.device)  # or this thread would open the first GPU
                 self._ticks = progress.finished_ticks()
             self._post()
             with contextlib.suppress(OSError):  # the watchdog passes on a signal that another rank got
@@ -138,14 +143,14 @@ class Heartbeat:
 
     def _post(self) -> None:
         with self._lock, contextlib.suppress(OSError):  # without its watchdog a run goes on, unwatched
-            collectives, save_collectives = self._ranks.collectives_issued()
+            collectives, save_collectives = self._ranks.collectives_issued() if self._ranks else (0, 0)
             status = replace(
                 self._status,
                 step=progress.step,
                 phase=progress.phase,
                 collectives=collectives,
                 saving=progress.saving,
-                save_error=progress.save_error[-_ERROR_CHARACTERS:] if self._ranks.count > 1 else "",
+                save_error="" if self._alone else progress.save_error[-_ERROR_CHARACTERS:],
                 save_ticks=progress.save_ticks,
                 save_collectives=save_collectives,
                 stop_signal=progress.stop_signal,

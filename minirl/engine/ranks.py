@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from minirl.config import Sharding
-from minirl.engine.rendezvous import fresh_store
+from minirl.engine.rendezvous import Rendezvous
 from minirl.errors import SharedError, Stopped, UserError, differences
 from minirl.progress import progress
 
@@ -34,15 +34,14 @@ class Ranks:
     channel: Any = None
     save_channel: Any = None
     """For the thread that saves in the background, whose order among the main thread's collectives is not fixed."""
-    store_address: tuple[str, int, str] | None = None
     _meshes: dict[tuple[int, ...], DeviceMesh] = field(default_factory=dict)
     _weight_channels: list[Any] = field(default_factory=list)
 
     @classmethod
-    def join(cls) -> "Ranks":
-        """Join the job that torchrun started, or else be a job of one."""
-        store, prefix, rank, count = fresh_store()
-        options: dict[str, Any] = {"store": store, "rank": rank, "world_size": count}
+    def join(cls, rendezvous: Rendezvous) -> "Ranks":
+        """Open the channels."""
+        rank, nodes = rendezvous.rank, rendezvous.nodes
+        options: dict[str, Any] = {"store": rendezvous.store, "rank": rank, "world_size": len(nodes)}
         # With too few GPUs the ranks still meet, on the CPU, so that `check_devices` can say so once.
         if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -51,10 +50,9 @@ class Ranks:
         else:
             device = torch.device("cpu")
             dist.init_process_group("gloo", **options)
-        channels = [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)]
-        address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), prefix) if prefix else None
-        ranks = cls(rank, [0] * count, device, channels[0], channels[1], address)
-        return replace(ranks, nodes=ranks.gather(int(os.environ.get("GROUP_RANK", 0))))
+        progress.tick()
+        channel, save_channel = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+        return cls(rank, nodes, device, channel, save_channel)
 
     def leave(self) -> None:
         dist.destroy_process_group()

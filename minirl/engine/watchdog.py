@@ -8,6 +8,7 @@ heard through torchrun's store, and each reaches the same verdict. On one node, 
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -83,9 +84,10 @@ class _Watchdog:
         heard = self._remote | {number: (rank.posts, rank.status) for number, rank in self._local.items()}
         statuses = []
         for number, (posts, status) in sorted(heard.items()):
-            silence = self._silence[number].seconds(posts)
+            silence = self._silence[number].seconds(posts + 1)
             if number in self._local:
                 self._local[number].silent_seconds = silence
+            if number in self._local or posts == 0:  # a node that has yet to post may only be slow to start
                 statuses.append(replace(status, silent_seconds=silence))
             else:
                 statuses.append(replace(status, lost=silence > SILENT_SECONDS))
@@ -104,10 +106,11 @@ class _Watchdog:
             while not self._ended_elsewhere and time.monotonic() < deadline:
                 time.sleep(BEAT_SECONDS)
         if culprit or not self._ended_elsewhere:
-            say(text, sys.stderr)
-            for folder in {rank.status.folder for rank in self._local.values()} - {""}:
-                # In a thread, because the disk may be what stalled.
-                _in_background(_append, Path(folder, "watchdog.txt"), text).join(5)
+            # In threads, because the disk or the console may be what stalled.
+            folders = {rank.status.folder for rank in self._local.values()} - {""}
+            writers = [_in_background(_append, Path(folder, "watchdog.txt"), text) for folder in folders]
+            for writer in [*writers, _in_background(say, text, sys.stderr)]:
+                writer.join(3)
         self._ended = True
         time.sleep(1 if self._remote else 0)  # the store goes when the first node's ranks do
         for rank in self._local.values():
@@ -116,6 +119,7 @@ class _Watchdog:
     def listen(self, listener: socket.socket) -> None:
         for _ in range(2 * len(self._local)):
             _in_background(self._read, listener.accept()[0])
+        shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)
 
     def _read(self, connection: socket.socket) -> None:
         """Each rank has two connections. The first line of each says whose it is, and what it carries."""
@@ -162,7 +166,7 @@ def _in_background(function: Any, *arguments: Any) -> threading.Thread:
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)  # these ask the ranks to save, which wants watching too
     orders = json.load(sys.stdin)
     watchdog = _Watchdog([Status(**status) for status in orders["roster"]], orders["node_of"], orders["node"])

@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minirl.errors import UserError
-from minirl.files import bytes_under, read_json
+from minirl.files import bytes_under, flush_to_disk, read_json
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import LanguageModel
-from minirl.progress import progress
+from minirl.progress import for_up_to, progress
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -36,6 +36,7 @@ _DESCRIPTION_FILES = (
     "chat_template.json",
 )
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+_FLUSH_SECONDS = 600  # for one file
 FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
 
 
@@ -163,6 +164,9 @@ class FolderWriter:
 
     def finish(self) -> None:
         with self._errors():
+            for path in self._draft.iterdir():
+                with progress.shown_by(for_up_to(_FLUSH_SECONDS)):
+                    flush_to_disk(path)
             self._draft.rename(self._folder)
 
     @contextlib.contextmanager

@@ -43,6 +43,10 @@ def planted_stop():
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
+def planted_interrupt():
+    raise KeyboardInterrupt
+
+
 def planted_busy_card():
     torch.cuda._sleep(50 * 10**9)  # clock cycles: about half a minute, after which the card is free again
 
@@ -95,6 +99,9 @@ def plant():
         return write(self, data)
 
     Runner.decode, ShardedModel.logprobs, tensor_files._SteadyFile.write = faulty_decode, faulty_logprobs, faulty_write
+    new_group, load = torch.distributed.new_group, ShardedModel.load
+    torch.distributed.new_group = lambda **options: strike("joining", STEP) or new_group(**options)
+    ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)
     if PLACE == "only save":  # or the next save would wait for this one, and stop the training
         save = Checkpoints.save
         Checkpoints.save = lambda self, metrics: metrics["step"] == STEP and save(self, metrics)

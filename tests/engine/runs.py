@@ -11,6 +11,7 @@ import torch
 from minirl import recipe, rl
 from minirl.engine import claim
 from minirl.engine.ranks import Ranks
+from minirl.engine.rendezvous import Rendezvous
 from minirl.engine.sharded import ShardedModel
 from minirl.errors import SharedError
 from minirl.model.folder import Weights
@@ -63,7 +64,7 @@ def no_shared_folder(ranks, config):
 
 
 if __name__ == "__main__":
-    ranks = Ranks.join()
+    ranks = Ranks.join(Rendezvous.attend())
     for flags, patch in json.loads(Path(sys.argv[1]).read_text()):
         config = recipe.parse([flag.replace("{rank}", str(ranks.rank)) for flag in flags])
         with globals()[patch](ranks, config) if patch else contextlib.nullcontext():

@@ -83,6 +83,12 @@ def test_stop_and_resume_with_cuda_graphs(stopped, train, folder, monkeypatch):
     assert tiny.error(run.change_from(folder), change) < 0.15
 
 
+def test_a_stop_during_evaluation_does_not_lose_that_steps_score(stopped, train):
+    stopped(Runner, "decode", "evaluation", 2, "--run.keep-best", 2)
+    run = train(*FLAGS, "--run.keep-best", 2, "--run.keep-checkpoints", 1)
+    assert sorted(CheckpointFolder(run.path / "checkpoints").best_first()) == [2, 4]
+
+
 def test_more_steps_go_on_from_the_end_and_keep_the_earlier_model(train, folder):
     earlier = (train(*FLAGS, "--run.steps", 2).path / "model" / "model.safetensors").read_bytes()
     run = train(*FLAGS, "--system.gather", "block")

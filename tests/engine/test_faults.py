@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -69,6 +71,29 @@ def test_a_faulty_rank_is_named(recipe, assert_resumes, place, phase, kind, verb
     assert_resumes([2] if place == "save" else [1, 2])
 
 
+@pytest.mark.parametrize(
+    ("kind", "place", "verb"), [("stop", "joining", "stalled"), ("interrupt", "loading", "failed")]
+)
+def test_a_fault_before_the_first_step_is_named(recipe, kind, place, verb):
+    fault = Fault(recipe, 1, kind, place)
+    job = torchrun(2, *fault.program)
+    fault.assert_ended_in_time(job)
+    assert verdicts(job) == [f"rank 1 {verb} in start at step 0"]
+
+
+def test_a_console_that_nobody_reads_does_not_block_the_verdict(recipe):
+    flags = "--run.dir", recipe.parent / "run", "--run.steps", 100_000, *BUSY
+    command = [sys.executable, "-m", "minirl", "train", recipe, *map(str, flags)]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, pipesize=4096)
+    with subprocess.Popen(command, cwd=tiny.ROOT, env=environment, **pipes) as process:
+        try:
+            assert process.wait(120) != 0
+        finally:
+            process.kill()
+    assert "rank 0 stalled in report" in (recipe.parent / "run" / "watchdog.txt").read_text()
+
+
 def test_a_lone_rank_that_holds_the_gil_gives_its_stack(recipe):
     fault = Fault(recipe, 0, "spin", "sampling")
     job = torchrun(1, *fault.program)
@@ -108,7 +133,7 @@ def test_a_long_tail_is_no_stall(recipe):
 
 
 @pytest.mark.parametrize(
-    ("number", "to"), [(signal.SIGTERM, "torchrun"), (signal.SIGINT, "torchrun"), (signal.SIGUSR1, "the other rank")]
+    ("number", "to"), [(signal.SIGTERM, "torchrun"), (signal.SIGINT, "all"), (signal.SIGUSR1, "the other rank")]
 )
 def test_a_signal_saves_in_the_middle_of_a_long_rollout(recipe, train, capsys, number, to):
     flags = "--run.save-every", 0, "--rollout.max-new-tokens", 300
@@ -116,7 +141,8 @@ def test_a_signal_saves_in_the_middle_of_a_long_rollout(recipe, train, capsys, n
     with start(2, *fault.program) as job:
         _, slow = fault.struck()
         [other] = {int(pid) for pid in job.children()} - {slow}
-        os.kill(job.process.pid if to == "torchrun" else other, number)
+        for pid in {"torchrun": [job.process.pid], "all": [other, slow, job.process.pid]}.get(to, [other]):
+            os.kill(pid, number)
         fault.assert_ended_in_time(job.wait())
     assert verdicts(job) == []
     assert [path.name for path in (fault.folder / "checkpoints").iterdir()] == ["step-000002"]
