@@ -50,6 +50,23 @@ def train(recipe, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+@pytest.fixture(scope="session")
+def unbroken_runs():
+    return {}
+
+
+@pytest.fixture
+def unbroken(train, unbroken_runs):
+    """The run that a resumed one must equal. Many tests ask for the same."""
+
+    def run(*flags):
+        if flags not in unbroken_runs:
+            unbroken_runs[flags] = train(*flags, name="unbroken")
+        return unbroken_runs[flags]
+
+    return run
+
+
 @pytest.fixture
 def edit_json():
     def edit(path, **changes):

@@ -59,11 +59,11 @@ def stopped(train, monkeypatch, tmp_path):
         (Optimizer, "step", "update", 3, 3),
     ],
 )
-def test_stopped_and_resumed_equals_unbroken(stopped, train, folder, owner, method, phase, step, saved):
+def test_stopped_and_resumed_equals_unbroken(stopped, train, unbroken, folder, owner, method, phase, step, saved):
     run = stopped(owner, method, phase, step)
     assert steps_saved(run) == [saved]
     assert Manifest.read(CheckpointFolder(run.path / "checkpoints").of(saved)).counters["updates"] == saved
-    train(*FLAGS).assert_same(train(*FLAGS, name="unbroken"), folder, exactly=True)
+    train(*FLAGS).assert_same(unbroken(*FLAGS), folder, exactly=True)
 
 
 @pytest.mark.gpu
@@ -89,10 +89,10 @@ def test_a_stop_during_evaluation_does_not_lose_that_steps_score(stopped, train)
     assert sorted(CheckpointFolder(run.path / "checkpoints").best_first()) == [2, 4]
 
 
-def test_more_steps_go_on_from_the_end_and_keep_the_earlier_model(train, folder):
+def test_more_steps_go_on_from_the_end_and_keep_the_earlier_model(train, unbroken, folder):
     earlier = (train(*FLAGS, "--run.steps", 2).path / "model" / "model.safetensors").read_bytes()
     run = train(*FLAGS, "--system.gather", "block")
-    run.assert_same(train(*FLAGS, name="unbroken"), folder, exactly=True)
+    run.assert_same(unbroken(*FLAGS), folder, exactly=True)
     assert (run.path / "model-step-2" / "model.safetensors").read_bytes() == earlier
 
 
@@ -142,7 +142,7 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, os.remove, lambda path: os.truncate(path, 10)])
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])
-def test_a_damaged_checkpoint_is_passed_over_aloud(train, folder, capsys, damage, name):
+def test_a_damaged_checkpoint_is_passed_over_aloud(train, unbroken, folder, capsys, damage, name):
     flags = *FLAGS, "--run.save-every", 1
     run = train(*flags, "--run.steps", 3)
     damage(run.path / "checkpoints" / "step-000003" / name)
@@ -152,7 +152,7 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(train, folder, capsys, damage
     assert f"step-000003/{name}" in (said := capsys.readouterr().out)
     assert "falling back to the checkpoint of step 2" in said
     assert (run.path / "checkpoints" / "step-000003.damaged").exists()
-    resumed.assert_same(train(*flags, name="unbroken"), folder, exactly=True)
+    resumed.assert_same(unbroken(*flags), folder, exactly=True)
 
 
 def test_a_checkpoint_that_cannot_be_used_is_never_started_over(train, edit_json, capsys):

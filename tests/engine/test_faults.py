@@ -40,11 +40,11 @@ def verdicts(*jobs):
 
 
 @pytest.fixture
-def assert_resumes(train, folder, capsys):
+def assert_resumes(train, unbroken, folder, capsys):
     def check(from_steps):
         resumed = train(*FLAGS)
         assert int(re.search(r"resuming from step (\d+)", capsys.readouterr().out)[1]) in from_steps
-        resumed.assert_same(train(*FLAGS, name="unbroken"), folder)
+        resumed.assert_same(unbroken(*FLAGS), folder)
         assert sorted(path.name for path in (resumed.path / "checkpoints").iterdir()) == ["step-000005", "step-000006"]
 
     return check
@@ -160,14 +160,14 @@ def test_restarts_carry_a_job_through_a_lost_rank_to_the_same_bits(recipe, folde
     tiny.Run(fault.folder).assert_same(tiny.Run(tmp_path / "unbroken"), folder, exactly=True)
 
 
-def test_a_run_killed_on_two_ranks_resumes_on_three(recipe, train, folder, tmp_path):
+def test_a_run_killed_on_two_ranks_resumes_on_three(recipe, unbroken, folder, tmp_path):
     fault = Fault(recipe, 1, "kill", "save")
     assert torchrun(2, *fault.program).code != 0
     assert (fault.folder / "checkpoints" / "step-000003.partial").exists()
     moved = shutil.move(fault.folder, tmp_path / "moved")
     job = torchrun(3, "train.py", recipe, *FLAGS, "--run.dir", moved)
     assert "resuming from step 2" in job.output
-    tiny.Run(moved).assert_same(train(*FLAGS, name="unbroken"), folder)
+    tiny.Run(moved).assert_same(unbroken(*FLAGS), folder)
 
 
 @pytest.mark.parametrize(("rank", "kind", "verb"), [(3, "sleep", "stalled"), (0, "kill", "died")])
@@ -178,12 +178,12 @@ def test_two_nodes_reach_one_verdict(recipe, rank, kind, verb):
     assert verdicts(*jobs) == [f"rank {rank} {verb} in update at step 3"]
 
 
-def test_restarts_carry_two_nodes_through_a_frozen_rank(recipe, train, folder):
+def test_restarts_carry_two_nodes_through_a_frozen_rank(recipe, unbroken, folder):
     fault = Fault(recipe, 1, "stop", "sampling")
     with start_two_nodes(1, "--max-restarts=2", *fault.program) as jobs:
         assert [job.wait().code for job in jobs] == [0, 0]
     assert verdicts(*jobs) == ["rank 1 stalled in rollout at step 3"]
-    tiny.Run(fault.folder).assert_same(train(*FLAGS, name="unbroken"), folder)
+    tiny.Run(fault.folder).assert_same(unbroken(*FLAGS), folder)
 
 
 def test_a_slow_download_compile_reward_and_save_are_no_stalls(recipe, folder, tmp_path):
