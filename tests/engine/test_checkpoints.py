@@ -136,7 +136,8 @@ def test_a_slow_save_holds_the_state_of_its_own_step(train, folder, tmp_path, mo
 
 def flip_a_bit(path):
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    # The middle of a manifest can be the last digit of a timing, which reads as the same float either way.
+    content[content.index(b"step") if path.suffix == ".json" else len(content) // 2] ^= 1
     path.write_bytes(content)
 
 
