@@ -1,6 +1,5 @@
 """The commands. torch is imported late, so that `--help` does not wait for it."""
 
-import contextlib
 import functools
 import gc
 import importlib
@@ -53,15 +52,19 @@ def _train(arguments: list[str]) -> None:
 
     exit_code, rendezvous = 0, Rendezvous.attend()
     heartbeat = Heartbeat(rendezvous)
-    with contextlib.suppress(UserError):  # a mistake is reported below, once the ranks can agree on who does it
-        heartbeat.configure(recipe.parse(arguments))
+    mistake = None
+    try:
+        heartbeat.configure(config := recipe.parse(arguments))
+    except UserError as error:
+        mistake = error  # it waits until the ranks can agree on who reports it
     with heartbeat:
         with progress.shown_by(computing()):
             ranks = Ranks.join(rendezvous)
         heartbeat.follow(ranks)
         try:
             with ranks.together():
-                config = recipe.parse(arguments)
+                if mistake:
+                    raise mistake
             rl.train(config, ranks)
         except Stopped as stop:
             exit_code = 128 + stop.args[0]

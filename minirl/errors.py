@@ -1,8 +1,11 @@
 """Failures that the user can mend. They print as one message, with no traceback."""
 
 import difflib
+import signal
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 class UserError(Exception):
@@ -14,7 +17,7 @@ class SharedError(UserError):
 
 
 class Stopped(Exception):
-    """A signal asked the run to save and stop. The argument is its number."""
+    """One of `STOP_SIGNALS` asked the run to save and stop. The argument is its number."""
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:

@@ -15,9 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from minirl.errors import Stopped
+from minirl.errors import STOP_SIGNALS, Stopped
 
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _BUSY_SHARE = 0.1  # of one core
 Probe = Callable[[], float]
 
@@ -90,7 +89,7 @@ class Progress:
         def ignored(number: int) -> bool:
             return number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN  # as under nohup
 
-        earlier = {number: signal.signal(number, note) for number in _STOP_SIGNALS if not ignored(number)}
+        earlier = {number: signal.signal(number, note) for number in STOP_SIGNALS if not ignored(number)}
         try:
             yield
         finally:

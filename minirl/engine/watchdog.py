@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from minirl.engine.verdict import SILENT_SECONDS, Status, Verdict, judge, saving_done, work_done
+from minirl.errors import STOP_SIGNALS
 from minirl.report.console import say
 
 BEAT_SECONDS = 0.25
@@ -166,7 +167,7 @@ def _in_background(function: Any, *arguments: Any) -> threading.Thread:
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)  # these ask the ranks to save, which wants watching too
     orders = json.load(sys.stdin)
     watchdog = _Watchdog([Status(**status) for status in orders["roster"]], orders["node_of"], orders["node"])

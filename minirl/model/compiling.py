@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+import torch._inductor.config
 import torch.fx.experimental._config
 from torch import Tensor, nn
 
@@ -20,6 +21,8 @@ def compile_blocks(blocks: nn.ModuleList, device: torch.device) -> None:
     if compiles_on(device):
         torch.fx.experimental._config.use_duck_shape = False  # or two sizes that are equal by chance stay tied
         torch._dynamo.config.specialize_float = True
+        # This fusion holds only from 4,096 tokens on, so the first shorter micro-batch would compile everything again.
+        torch._inductor.config.triton.mix_order_reduction = False
         for block in blocks:
             block.forward = torch.compile(block.forward, dynamic=True)
 

@@ -56,6 +56,13 @@ def planted_kill_node():
     planted_sleep()
 
 
+def planted_freeze_node():
+    """The rank, and the node's watchdog, which is its only child so far and has had no time to post."""
+    [watchdog] = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    os.kill(int(watchdog), signal.SIGSTOP)
+    planted_stop()
+
+
 def planted_full_disk(file):
     os.dup2(os.open("/dev/full", os.O_WRONLY), file.fileno())
 

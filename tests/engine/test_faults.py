@@ -178,6 +178,15 @@ def test_two_nodes_reach_one_verdict(recipe, rank, kind, verb):
     assert verdicts(*jobs) == [f"rank {rank} {verb} in update at step 3"]
 
 
+def test_a_node_that_freezes_before_its_first_post_is_named_by_the_other(recipe):
+    fault = Fault(recipe, 1, "freeze_node", "joining")
+    with start_two_nodes(1, *fault.program) as jobs:
+        _, frozen = fault.struck()
+        [healthy] = [job for job in jobs if frozen not in job.processes()]
+        fault.assert_ended_in_time(healthy.wait())
+    assert verdicts(healthy) == ["rank 1 stalled in start at step 0"]
+
+
 def test_restarts_carry_two_nodes_through_a_frozen_rank(recipe, unbroken, folder):
     fault = Fault(recipe, 1, "stop", "sampling")
     with start_two_nodes(1, "--max-restarts=2", *fault.program) as jobs:
