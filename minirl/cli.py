@@ -12,6 +12,8 @@ from typing import Literal
 import tyro
 
 from minirl import recipe
+from minirl.algorithms import is_supervised
+from minirl.engine.launcher import Launcher
 from minirl.errors import SharedError, Stopped, UserError, suggest
 from minirl.report.console import say
 
@@ -43,15 +45,17 @@ def _train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         recipe.parse(arguments)  # prints the help and exits
 
-    _import_torch()
-    from minirl import rl
-    from minirl.engine.heartbeat import Heartbeat
-    from minirl.engine.ranks import Ranks
-    from minirl.engine.rendezvous import Rendezvous
-    from minirl.progress import computing, progress
+    launcher = Launcher()
+    with launcher.outlived_by_nothing():
+        _import_torch()
+        from minirl import rl, supervised
+        from minirl.engine.heartbeat import Heartbeat
+        from minirl.engine.ranks import Ranks
+        from minirl.engine.rendezvous import Rendezvous
+        from minirl.progress import computing, progress
 
-    exit_code, rendezvous = 0, Rendezvous.attend()
-    heartbeat = Heartbeat(rendezvous)
+        rendezvous = Rendezvous.attend()
+    exit_code, heartbeat = 0, Heartbeat(rendezvous, launcher)
     mistake = None
     try:
         heartbeat.configure(config := recipe.parse(arguments))
@@ -65,7 +69,7 @@ def _train(arguments: list[str]) -> None:
             with ranks.together():
                 if mistake:
                     raise mistake
-            rl.train(config, ranks)
+            (supervised if is_supervised(config) else rl).train(config, ranks)
         except Stopped as stop:
             exit_code = 128 + stop.args[0]
         except SharedError as error:
@@ -102,7 +106,7 @@ def _export(arguments: list[str]) -> None:
 
         Args:
             run_dir: The run folder.
-            step: The newest checkpoint, the one with the highest eval_reward, or that of a given step.
+            step: The newest checkpoint, the one with the best evaluation, or that of a given step.
             output: Where to write. By default RUN_DIR/model-step-N.
             dtype: By default that of the run's own export.
         """

@@ -1,15 +1,20 @@
-"""Every setting, as one tree of dataclasses. `recipe.py` fills it from TOML and flags."""
+"""Every setting, as one tree of dataclasses. `recipe.py` fills it from TOML and flags.
 
-import math
-from dataclasses import asdict, dataclass, field
+The defaults here are GRPO's. `algorithms.py` lists what each other algorithm changes.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
-
-from minirl.errors import UserError
 
 Auto = Literal["auto"]
 Gather = Literal["update", "block"]
 Reduce = Literal["update", "micro_batch"]
 Sharding = Literal["full", "hybrid"]
+Algorithm = Literal[
+    "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "distill", "sft", "reward_model"
+]
+Advantage = Literal["z_score", "group_mean", "leave_one_out", "whitened_return", "gae", "teacher"]
 Average = Literal["token", "sequence", "constant"]
 
 
@@ -19,20 +24,28 @@ class ModelConfig:
 
     path: str = ""
     """A Hugging Face folder or hub name: Llama, SmolLM2, Qwen2, Qwen2.5, Qwen3 or Mistral."""
+    teacher: str = ""
+    """The model to distil from. It needs the same vocabulary."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    """Where prompts come from."""
+    """Where rows come from."""
 
     train: tuple[str, ...] = ()
-    """JSON Lines files. A row has a `prompt`, and any columns that the rewards need."""
+    """JSON Lines files. For RL a row has a `prompt`, and any columns that the rewards need."""
     eval: tuple[str, ...] = ()
     """Held-out files of the same form."""
+    eval_fraction: float = 0.0
+    """In place of `eval`: the share of the training rows to hold out."""
     max_prompt_tokens: int = 1024
     """The longest prompt, counted after the chat template."""
     long_prompts: Literal["drop", "refuse"] = "drop"
     """Whether a longer prompt is dropped and counted, or stops the run. None is ever cut."""
+    max_tokens: int = 4096
+    """The longest sequence for `sft`, which cuts a longer one, and for `reward_model`, which drops it."""
+    tokens_per_step: int = 32768
+    """Tokens in the mean step of `sft` or `reward_model`, over all ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +64,8 @@ class RolloutConfig:
     """Sample from the likeliest tokens that together reach this probability. 1 is off."""
     top_k: int = 0
     """Sample from this many of the likeliest tokens. 0 is off."""
+    extra_rounds: int = 0
+    """The most further rounds of new prompts in a step, to replace groups whose rewards are all equal."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,24 +76,72 @@ class RewardConfig:
     """Each is `file.py:name` or `module:name`. The reward is their weighted sum."""
     weights: tuple[float, ...] = ()
     """One for each function. Empty means 1 for all."""
+    model: str = ""
+    """A sequence classifier with one output, as a folder or hub name. Its score is added to the functions'."""
+    model_weight: float = 1.0
+    """Multiplies that score."""
     timeout_seconds: float = 30.0
     """The time limit for one call."""
     workers: int = 4
     """Processes that run the functions, on each rank."""
     truncation_penalty: float = 0.0
-    """Taken from the reward of an episode that `max_new_tokens` cut off."""
+    """Taken from the reward of an episode that `max_new_tokens` cut off, and that so has no end token."""
+    overlong_penalty: float = 0.0
+    """Taken in full at `max_new_tokens`, and falling in a line to nothing at 80% of that length."""
+    whiten: bool = False
+    """Give each step's rewards mean 0 and variance 1, after the penalties and before the KL term."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class LossConfig:
     """What is minimised."""
 
-    kl_coef: float = 0.0
-    """The weight of the KL term against the starting model. At 0 no reference is loaded."""
+    advantage: Advantage = "z_score"
+    """How rewards become advantages. `gae` brings a critic, and `teacher` needs `model.teacher`."""
+    gamma: float = 1.0
+    """The discount for each token, in `gae` and `whitened_return`."""
+    gae_lambda: float = 1.0
+    """At 1 `gae` uses whole returns. Lower values lean more on the critic."""
+    surrogate: Literal["clip", "sequence_clip", "capped_weight"] = "clip"
+    """Clip each token's probability ratio, clip each episode's, or weight each token by its capped ratio."""
+    clip_low: float = 0.2
+    """How far below 1 the ratio is clipped."""
+    clip_high: float = 0.2
+    """How far above 1 the ratio is clipped."""
+    dual_clip: float = 0.0
+    """Where the advantage is negative, the highest ratio that counts. 3 is usual, and 0 is off."""
+    weight_cap: float = 5.0
+    """The cap in `capped_weight`."""
     average: Average = "token"
     """Average over all tokens, over each episode first, or over episodes x `max_new_tokens`."""
     truncated: Literal["keep", "drop"] = "keep"
     """Whether an episode that was cut off stays in the loss."""
+    kl_coef: float = 0.0
+    """The weight of the KL term against the starting model. At 0 no reference is loaded."""
+    kl_in: Literal["loss", "reward"] = "loss"
+    """Whether the KL term is added to the loss, or taken from each token's reward."""
+    kl_target: float = 0.0
+    """Above 0, `kl_coef` adapts to hold the logged `kl` near this."""
+    kl_horizon: int = 10000
+    """The number of episodes over which it adapts by up to a fifth."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CriticConfig:
+    """PPO's value model. Its other optimizer settings are the policy's."""
+
+    path: str = "policy"
+    """What it starts from: `policy`, `reward_model`, or a folder or hub name with the policy's vocabulary."""
+    lr: float = 1e-5
+    """Its learning rate."""
+    warmup_steps: float = 0.0
+    """As `optim.warmup_steps`, for that rate."""
+    solo_steps: int = 0
+    """Steps at the start in which only the critic learns. The policy's schedule begins after them."""
+    value_clip: float = 0.5
+    """How far a value may move within a step before it is clipped."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +149,15 @@ class OptimConfig:
     """AdamW, with fp32 weights and state."""
 
     lr: float = 1e-6
-    """The learning rate."""
+    """The learning rate, at its highest."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After the warm-up the rate stays, or falls to 0 at the end of the run."""
+    warmup_steps: float = 0.0
+    """Steps in which the rate rises from 0. Below 1, it is a share of all steps."""
+    mini_batches: int = 1
+    """Into how many updates an RL step's groups are divided."""
+    ppo_epochs: int = 1
+    """Passes over an RL step's episodes, each divided anew."""
     betas: tuple[float, float] = (0.9, 0.999)
     """The decay of Adam's two moments."""
     weight_decay: float = 0.0
@@ -103,8 +174,10 @@ class RunConfig:
     """The run folder. Empty means `runs/` and the recipe's name, in the current folder."""
     steps: int = 500
     """Steps to train for. The data is reshuffled and used again as often as needed."""
+    epochs: float = 0.0
+    """Above 0, this many passes over the data decide `steps`."""
     seed: int = 0
-    """Decides the order of prompts and every sampled token."""
+    """Decides the order of rows, which are held out, and every sampled token."""
     eval_every: int = 50
     """Steps between evaluations, beside those before the first step and after the last. 0: only those."""
     save_every: int = 50
@@ -112,7 +185,7 @@ class RunConfig:
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep. With 0, none is saved."""
     keep_best: int = 0
-    """How many with the highest `eval_reward` to keep as well. Above 0, each evaluation saves one."""
+    """How many with the best evaluation to keep as well. Above 0, each evaluation saves one."""
     log_samples: int = 32
     """Episodes written to `samples.jsonl` in each step."""
     export_dtype: Auto | Literal["float32", "bfloat16"] = "auto"
@@ -145,13 +218,14 @@ class SystemConfig:
 class Config:
     """Train a language model. Flags override the recipe, which is a TOML file or a shipped name."""
 
-    algorithm: Literal["grpo"] = "grpo"
-    """The training method."""
+    algorithm: Algorithm = "grpo"
+    """The training method. It changes the defaults of some other settings."""
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     loss: LossConfig = field(default_factory=LossConfig)
+    critic: CriticConfig = field(default_factory=CriticConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     run: RunConfig = field(default_factory=RunConfig)
     system: SystemConfig = field(default_factory=SystemConfig)
@@ -172,44 +246,9 @@ def dotted(tree: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-# Every number must be finite and at least 0, but for these.
-_LEAST = {
-    "data.max_prompt_tokens": 1,
-    "rollout.prompts_per_step": 1,
-    "rollout.max_new_tokens": 1,
-    "reward.weights": -math.inf,
-    "reward.workers": 1,
-    "system.micro_batch_tokens": 1,
-    "system.decode_batch": 1,
-    "system.kv_pool_tokens": 1,
-}
-
-
-def check(config: Config) -> None:
-    """Refuse settings that cannot work, as far as they alone tell."""
-    settings = flatten(config)
-    for name in ("model.path", "data.train", "reward.functions"):
-        if not settings[name]:
-            raise UserError(f"{name} is not set. Give --{name}, or a recipe first, such as quickstart.")
-
-    def require(name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise UserError(f"{name} is {settings[name]}, but must be {rule}.")
-
+def override(config: Config, settings: Mapping[str, Any]) -> Config:
+    """A copy of `config` with some settings, given by dotted name, changed."""
     for name, value in settings.items():
-        least = _LEAST.get(name, 0)
-        for number in value if isinstance(value, tuple) else [value]:
-            if not isinstance(number, str):
-                require(name, abs(number) < math.inf, "finite")
-                require(name, number >= least, f"at least {least}")
-
-    rollout, reward = config.rollout, config.reward
-    require("rollout.group_size", rollout.group_size >= 2, "at least 2: grpo compares a prompt's completions")
-    require("rollout.top_p", 0 < rollout.top_p <= 1, "above 0 and at most 1")
-    require("rollout.temperature", not 0 < rollout.temperature < 1e-6, "0 for greedy, or at least 1e-6")
-    require("reward.timeout_seconds", 0 < reward.timeout_seconds <= 1e6, "above 0 and at most 1,000,000")
-    require("reward.weights", len(reward.weights) in (0, len(reward.functions)), "one for each function")
-    require("system.stall_seconds", not 0 < config.system.stall_seconds < 3, "0 for off, or at least 3")
-    keeps_best = config.run.keep_best == 0 or bool(config.data.eval and config.run.keep_checkpoints)
-    require("run.keep_best", keeps_best, "0 unless data.eval is set and run.keep_checkpoints is above 0")
-    require("optim.betas", max(config.optim.betas) < 1, "below 1")
+        section, _, key = name.partition(".")
+        config = replace(config, **{section: replace(getattr(config, section), **{key: value}) if key else value})
+    return config

@@ -31,6 +31,7 @@ class Progress:
         self.save_ticks = 0
         self.save_error = ""  # the traceback, if that save has crashed
         self.stop_signal = 0
+        self.state_is_whole = True  # from a step's first update to its end it is no step's, and cannot be saved
         self.probes: list[Probe] = []
         self.on_change: Callable[[], None] = lambda: None
         self._ticks = 0
@@ -97,7 +98,7 @@ class Progress:
                 signal.signal(number, handler)
 
     def check_stop(self) -> None:
-        if self.stop_signal:
+        if self.stop_signal and self.state_is_whole:
             raise Stopped(self.stop_signal)
 
 

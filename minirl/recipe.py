@@ -1,5 +1,6 @@
 """Settings in and out: a TOML recipe, the flags over it, and the `config.toml` of a run.
 
+Flags win over the recipe, and the recipe over the algorithm's defaults.
 Paths become absolute as they are read, a recipe's from its own folder and a flag's from the current one.
 """
 
@@ -8,41 +9,48 @@ import io
 import json
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, is_dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import tyro
 
-from minirl.config import Config, check, dotted, flatten
+from minirl.algorithms import defaults
+from minirl.checks import check
+from minirl.config import Config, dotted, flatten, override
 from minirl.errors import UserError, suggest
 from minirl.files import read_text
 
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_TYPE_WORDS = {int: "a whole number", float: "a number", str: "text in quotes"}
+_TYPE_WORDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false"}
+_CONSTRUCTORS = tyro.constructors.ConstructorRegistry()
+Settings = dict[str, Any]  # by dotted name
 
 
 def parse(arguments: Sequence[str]) -> Config:
     """The checked settings for `[RECIPE] [--section.key VALUE ...]`."""
     flags = list(arguments) or ["quickstart"]
-    config, name = Config(), "run"
+    written, name = {}, "run"
     if not flags[0].startswith("-"):
         path = _find(flags.pop(0))
-        config, name = _anchor(read(path), path.parent), path.stem
-    config = _apply_flags(config, flags)
-    config = _anchor(override(config, {"run.dir": config.run.dir or f"runs/{name}"}), Path.cwd())
+        written, name = _anchor(_read_settings(path), path.parent), path.stem
+    given = _anchor(_read_flags(flags, _fill_in(written)), Path.cwd())
+    if "run.steps" in given:
+        written.pop("run.epochs", None)
+    config = _fill_in(written | given)
+    config = override(config, {"run.dir": config.run.dir or os.path.realpath(f"runs/{name}")})
     check(config)
     return config
 
 
-def override(config: Config, settings: Mapping[str, Any]) -> Config:
-    """A copy of `config` with some settings, given by dotted name, changed."""
-    for name, value in settings.items():
-        section, _, key = name.partition(".")
-        config = replace(config, **{section: replace(getattr(config, section), **{key: value}) if key else value})
-    return config
+def read(path: Path) -> Config:
+    return _fill_in(_read_settings(path))
+
+
+def _fill_in(settings: Settings) -> Config:
+    return override(defaults(settings.get("algorithm", Config.algorithm)), settings)
 
 
 def to_toml(config: Config) -> str:
@@ -68,7 +76,7 @@ def _find(recipe: str) -> Path:
     return shipped[recipe]
 
 
-def read(path: Path) -> Config:
+def _read_settings(path: Path) -> Settings:
     try:
         tree = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -84,7 +92,7 @@ def read(path: Path) -> Config:
             settings[name] = _convert(value, types[name])
         except TypeError:
             raise UserError(f"{path}: {name} is {value!r}, but must be {_describe(types[name])}.") from None
-    return override(Config(), settings)
+    return settings
 
 
 def _unknown(name: str) -> str:
@@ -124,23 +132,41 @@ def _describe(kind: Any) -> str:
     return _TYPE_WORDS[kind]
 
 
-def _apply_flags(config: Config, flags: list[str]) -> Config:
-    known = flatten(config)
+def _read_flags(flags: list[str], default: Config) -> Settings:
+    """Only the settings that the flags name."""
+    known, names = flatten(default), []
     for flag in flags:
-        name = flag.partition("=")[0].removeprefix("--").replace("-", "_")
-        if flag.startswith("--") and name not in (*known, "help"):
-            raise UserError(f"{flag}: {_unknown(name)}")
+        if flag.startswith("--") and flag != "--help":
+            names.append(flag.partition("=")[0].removeprefix("--").replace("-", "_"))
+            if names[-1] not in known:
+                raise UserError(f"{flag}: {_unknown(names[-1])}")
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            return tyro.cli(Config, args=flags, default=config, prog="minirl train [RECIPE]")
+            options: Any = {"config": [tyro.conf.FlagConversionOff], "registry": _CONSTRUCTORS}
+            parsed = flatten(tyro.cli(Config, args=flags, default=default, prog="minirl train [RECIPE]", **options))
     except SystemExit as stop:
         if not stop.code:  # --help
             raise
         raise UserError(f"The flags cannot be read.\n{complaint.getvalue().rstrip()}") from None
+    return {name: parsed[name] for name in names}
 
 
-def _anchor(config: Config, base: Path) -> Config:
+@_CONSTRUCTORS.primitive_rule
+def _spell_booleans_as_toml_does(info: tyro.constructors.PrimitiveTypeInfo) -> Any:
+    if info.type is not bool:
+        return None
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="{true,false}",
+        choices=("true", "false"),
+        instance_from_str=lambda words: words == ["true"],
+        is_instance=lambda value: isinstance(value, bool),
+        str_from_instance=lambda value: [json.dumps(value)],
+    )
+
+
+def _anchor(settings: Settings, base: Path) -> Settings:
     def absolute(path: str) -> str:
         return path and os.path.realpath(base / os.path.expanduser(path))
 
@@ -148,15 +174,21 @@ def _anchor(config: Config, base: Path) -> Config:
         place, _, name = spec.rpartition(":")
         return f"{absolute(place)}:{name}" if place.endswith(".py") else spec
 
-    model = config.model.path
-    is_folder = model.startswith((".", "~")) or os.path.exists(base / model)  # or else a hub name
-    return override(
-        config,
-        {
-            "model.path": absolute(model) if is_folder else model,
-            "data.train": tuple(map(absolute, config.data.train)),
-            "data.eval": tuple(map(absolute, config.data.eval)),
-            "reward.functions": tuple(map(function, config.reward.functions)),
-            "run.dir": absolute(config.run.dir),
-        },
-    )
+    def model(path: str) -> str:
+        is_folder = path.startswith((".", "~")) or os.path.exists(base / path)  # or else a hub name
+        return absolute(path) if is_folder else path
+
+    def each(anchor: Callable[[str], str]) -> Callable[[Sequence[str]], tuple[str, ...]]:
+        return lambda values: tuple(map(anchor, values))
+
+    anchors: dict[str, Callable[[Any], Any]] = {
+        "model.path": model,
+        "model.teacher": model,
+        "reward.model": model,
+        "critic.path": lambda path: path if path in ("policy", "reward_model") else model(path),
+        "data.train": each(absolute),
+        "data.eval": each(absolute),
+        "reward.functions": each(function),
+        "run.dir": absolute,
+    }
+    return {name: anchors[name](value) if name in anchors else value for name, value in settings.items()}

@@ -1,5 +1,6 @@
 """A mistake gets one message, before any weights load, and loses nothing."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -34,13 +35,28 @@ def refusal(train, monkeypatch, capsys):
         ("--run.steps many", "many"),
         ("--data.train absent.jsonl", "absent.jsonl: No such file"),
         ("--data.eval reward.py", "reward.py, line 2: not valid JSON"),
-        ("--data.max-prompt-tokens 2", "Every prompt"),
+        (
+            "--data.max-prompt-tokens 2",
+            "No row of data.train is left: dropped 10 longer than data.max_prompt_tokens = 2",
+        ),
         ("--model.path ./absent", "absent is not a folder"),
         ("--model.path .", "config.json: No such file"),
         ("--reward.functions absent.py:f", "no file"),
         ("--reward.functions reward.py:evn", "Did you mean even"),
         ("--reward.functions even", "file.py:name"),
         ("--system.kv-pool-tokens 5", "system.kv_pool_tokens is 5"),
+        ("--algorithm rloo --rollout.group-size 1", "rollout.group_size is 1, but must be at least 2"),
+        ("--algorithm ppo --rollout.group-size 1 --rollout.extra-rounds 1", "rollout.extra_rounds is 1"),
+        ("--algorithm ppo --critic.path reward_model", "unless reward.model is set"),
+        ("--algorithm ppo --critic.path ./absent", "critic.path: "),
+        ("--algorithm distill", "model.teacher is not set"),
+        ("--algorithm ppo --reward.functions", "reward.functions is not set"),
+        ("--optim.mini-batches 5", "at most rollout.prompts_per_step = 4"),
+        ("--loss.kl-target 0.1", "unless loss.kl_coef"),
+        ("--data.eval-fraction 0.1", "0 when data.eval is set"),
+        ("--data.eval --data.eval-fraction 0.99", "leaves none of the 10 rows"),
+        ("--algorithm sft", "train.jsonl, line 1: sft needs the columns"),
+        ("--algorithm reward_model", 'train.jsonl, line 1: the row has no "chosen"'),
         ("--run.dir reward.py/run", "Cannot use run.dir"),
     ],
 )
@@ -64,6 +80,34 @@ def test_an_unsuitable_model(refusal, folder, tmp_path, edit_json, change, cause
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "config.json", **change)
     assert cause in refusal("--model.path", copy)
+
+
+@pytest.mark.parametrize(
+    ("flags", "written", "cause"),
+    [
+        ("--reward.model", {}, "reward.model: .* is a language model"),
+        ("--reward.model", {"head": "SequenceClassification"}, "has 2 labels.*reward.functions"),
+        (
+            "--model.path",
+            {"head": "SequenceClassification", "num_labels": 1},
+            "model.path: .* is a sequence classifier",
+        ),
+        ("--algorithm distill --model.teacher", {"words": tiny.WORDS[::-1]}, "model.teacher: .* another vocabulary"),
+        ("--algorithm distill --model.teacher", {"words": tiny.WORDS[:-1]}, "'w39' is missing there"),
+        ("--algorithm distill --model.teacher", {"vocab_size": 30}, "model.teacher: .* vocab_size of 30"),
+        ("--algorithm ppo --critic.path", {"words": tiny.WORDS[::-1]}, "another vocabulary.*Set critic.path to policy"),
+        ("--algorithm ppo --critic.path", {"family": "mistral", "sliding_window": 30}, "critic.path: .*sliding_window"),
+    ],
+)
+def test_a_model_that_does_not_suit_its_role(refusal, tmp_path, flags, written, cause):
+    assert re.search(cause, refusal(*flags.split(), tiny.write_model(tmp_path / "other", **written)))
+
+
+def test_settings_that_will_not_do_what_one_might_think_are_pointed_out(train, capsys):
+    train("--run.steps", 0, "--algorithm", "gspo", "--loss.clip-low", 0.1, "--critic.lr", 0.5, "--loss.gamma", 0.9)
+    said = capsys.readouterr().out
+    assert "method  gspo, loss.clip_low = 0.1 and not 0.0003\n" in said
+    assert "no effect on this run: loss.gamma, critic.lr.\n" in said
 
 
 def contents(path):

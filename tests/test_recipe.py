@@ -1,3 +1,4 @@
+import os
 import runpy
 
 import pytest
@@ -76,6 +77,47 @@ def test_a_value_out_of_range(flags):
     name = flags.split()[0][2:].replace("-", "_")
     with pytest.raises(UserError, match=f"^{name} is .* but must be"):
         recipes.parse(["quickstart", *flags.split()])
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "parts"),
+    {
+        "grpo": ("z_score", "clip", 0.2, 0.2, "token", 0, "loss"),
+        "dr_grpo": ("group_mean", "clip", 0.2, 0.2, "constant", 0, "loss"),
+        "dapo": ("z_score", "clip", 0.2, 0.28, "token", 0, "loss"),
+        "gspo": ("z_score", "sequence_clip", 3e-4, 4e-4, "sequence", 0, "loss"),
+        "cispo": ("z_score", "capped_weight", 0.2, 0.2, "token", 0, "loss"),
+        "rloo": ("leave_one_out", "clip", 0.2, 0.2, "constant", 0, "loss"),
+        "reinforce_pp": ("whitened_return", "clip", 0.2, 0.2, "token", 0.01, "reward"),
+        "ppo": ("gae", "clip", 0.2, 0.2, "token", 0.01, "reward"),
+        "distill": ("teacher", "clip", 0.2, 0.2, "token", 0, "loss"),
+    }.items(),
+)
+def test_an_algorithm_is_a_choice_of_parts(algorithm, parts):
+    loss = recipes.parse(["quickstart", "--algorithm", algorithm, "--model.teacher", "some/one"]).loss
+    assert (
+        loss.advantage,
+        loss.surrogate,
+        loss.clip_low,
+        loss.clip_high,
+        loss.average,
+        loss.kl_coef,
+        loss.kl_in,
+    ) == parts
+
+
+def test_flags_win_over_the_recipe_and_the_recipe_over_the_algorithm(recipe):
+    recipe.write_text(recipe.read_text().replace("steps = 3", "epochs = 2") + "loss.kl_coef = 0\nloss.gamma = 0.5")
+    config = recipes.parse([str(recipe), "--algorithm=ppo", "--loss.gamma", "1", "--reward.whiten", "true"])
+    assert (config.loss.advantage, config.loss.kl_coef, config.loss.gamma, config.reward.whiten) == ("gae", 0, 1, True)
+    assert (config.run.epochs, recipes.parse([str(recipe), "--run.steps", "5"]).run.epochs) == (2, 0)
+
+
+@pytest.mark.parametrize("path", sorted((tiny.ROOT / "configs").rglob("*.toml")), ids=lambda path: path.stem)
+def test_a_shipped_recipe_is_found_by_name_and_its_files_exist(path):
+    config = recipes.parse([path.stem])
+    files = [*config.data.train, *config.data.eval, *(spec.rpartition(":")[0] for spec in config.reward.functions)]
+    assert all(map(os.path.isfile, files))
 
 
 def test_no_arguments_mean_the_quickstart():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from minirl.engine.sharded import ShardedModel
-from tests import plain_grpo, tiny
+from tests import plain, tiny
 
 
 @pytest.mark.parametrize(
@@ -19,12 +19,9 @@ from tests import plain_grpo, tiny
         "--loss.average constant --loss.truncated drop --optim.max-grad-norm 0.01",
     ],
 )
-def test_a_run_equals_plain_grpo_on_transformers(train, folder, tmp_path, flags):
+def test_a_run_equals_the_plain_loop_on_transformers(train, folder, tmp_path, flags):
     run = train(*flags.format(here=tmp_path).split())
-    losses, norms, change = plain_grpo.replay(run, folder)
-    assert [line["loss"] for line in run.steps] == pytest.approx(losses, abs=1e-5)
-    assert [line["grad_norm"] for line in run.steps] == pytest.approx(norms, rel=1e-4)
-    assert tiny.error(run.change_from(folder), change) < 1e-3
+    run.assert_follows(plain.replay(run, folder), folder)
     assert max(line["logprob_gap"] for line in run.steps) < 1e-5
 
 
@@ -38,15 +35,11 @@ def test_a_run_equals_plain_grpo_on_transformers(train, folder, tmp_path, flags)
         "--system.gather update --system.reduce micro_batch --system.micro-batch-tokens 1",
     ],
 )
-def test_a_run_on_the_gpu_equals_plain_grpo_on_transformers(train, folder, flags):
+def test_a_run_on_the_gpu_equals_the_plain_loop_on_transformers(train, folder, flags):
     torch.compiler.reset()
     common = "--loss.kl-coef 0.1 --rollout.temperature 0.7 --run.export-dtype float32"
     run = train(*f"{common} {flags}".split(), device="cuda")
-    losses, norms, change = plain_grpo.replay(run, folder)
-    assert [line["loss"] for line in run.steps] == pytest.approx(losses, abs=1e-2)
-    assert [line["grad_norm"] for line in run.steps] == pytest.approx(norms, rel=3e-2)
-    # Adam moves a weight by the same amount however small its gradient, and bf16 flips the sign of the smallest.
-    assert tiny.error(run.change_from(folder), change) < 0.15
+    run.assert_follows(plain.replay(run, folder), folder, "cuda")
     assert max(line["logprob_gap"] for line in run.steps) < 5e-2
 
 
@@ -158,8 +151,8 @@ def test_a_function_that_always_fails_stops_the_run(train, tmp_path, capsys):
 
 
 def test_several_non_finite_gradients_in_a_row_stop_the_run(train, monkeypatch, capsys):
-    logprobs = ShardedModel.logprobs
-    monkeypatch.setattr(ShardedModel, "logprobs", lambda *arguments: logprobs(*arguments) * torch.nan)
+    run = ShardedModel.run
+    monkeypatch.setattr(ShardedModel, "run", lambda *arguments: [run(*arguments)[0] * torch.nan])
     with pytest.raises(SystemExit, match="1"):
         train("--run.steps", 10)
     assert "not finite in 3 updates in a row" in capsys.readouterr().err

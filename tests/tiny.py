@@ -1,5 +1,6 @@
 """Tiny models, recipes and runs, built on the fly. transformers writes the models, and is their reference."""
 
+import functools
 import json
 import random
 from pathlib import Path
@@ -10,9 +11,10 @@ import transformers
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from minirl.engine.tensor_files import read_into
 from minirl.model.architecture import Architecture
 from minirl.model.folder import Weights
-from minirl.model.transformer import LanguageModel
+from minirl.model.transformer import new_scalar_head, on_meta
 
 ROOT = Path(__file__).parent.parent
 SPECIALS = ["<s>", "<end>", "<unk>", "<think>", "</think>", "system", "user", "assistant"]
@@ -23,9 +25,14 @@ TEMPLATE = (
     "{{ bos_token }} {% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }} {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
+# Adam moves a weight by the same amount however small its gradient, and bf16 flips the sign of the smallest.
+CHANGE_TOLERANCE = {"cpu": 1e-3, "cuda": 0.15}
 REWARDS = """
 def even(completion, completion_ids):
     return sum(token % 2 == 0 for token in completion_ids) / len(completion_ids)
+
+def even_words(completion):
+    return sum(word[-1] in "02468" for word in completion.split()[:4]) / 4
 
 def by_row(completion, completion_ids, kind):
     return {"flat": 0.1, "none": None, "varied": even(completion, completion_ids)}[kind]
@@ -36,7 +43,7 @@ def dtype_on(device):
     return torch.bfloat16 if device.type == "cuda" else torch.float32
 
 
-def write_model(path, family="qwen2", dtype=torch.float32, spread=0.12, **settings):
+def write_model(path, family="qwen2", dtype=torch.float32, spread=0.12, head="CausalLM", words=WORDS, **settings):
     """The weights are large enough for attention to be sharp, so that a wrong position or mask shows."""
     sizes = dict(
         vocab_size=VOCABULARY,
@@ -50,14 +57,15 @@ def write_model(path, family="qwen2", dtype=torch.float32, spread=0.12, **settin
         eos_token_id=END,
         pad_token_id=END,
     )
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes | settings))
+    config = transformers.AutoConfig.for_model(family, **sizes | settings)
+    model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
         weight.data.normal_(float("norm" in name), spread, generator=generator)
         weight.data.copy_(weight.bfloat16())  # so that every dtype starts from the same values
     model.to(dtype).save_pretrained(path)
 
-    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, unk_token="<unk>"))
+    core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     core.add_special_tokens(SPECIALS[:5])
     tokens = dict(bos_token="<s>", eos_token="<end>", pad_token="<end>", unk_token="<unk>")
@@ -67,6 +75,15 @@ def write_model(path, family="qwen2", dtype=torch.float32, spread=0.12, **settin
     return path
 
 
+def write_reward_model(path, **settings):
+    return write_model(path, "llama", head="SequenceClassification", **{"num_labels": 1, "hidden_size": 32} | settings)
+
+
+@functools.cache
+def tokenizer_of(folder):
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+
+
 def shape_of(folder):
     return Architecture.read(folder / "config.json")
 
@@ -74,11 +91,11 @@ def shape_of(folder):
 def weights_of(folder):
     shape = shape_of(folder)
     weights = Weights(folder, shape)
-    return {name: weights.read(name) for name, _ in LanguageModel.on_meta(shape).named_parameters()}
+    return {name: weights.read(name) for name, _ in on_meta(shape).named_parameters()}
 
 
 def load(folder, device):
-    model = LanguageModel.on_meta(shape_of(folder)).to(dtype_on(device)).to_empty(device=device)
+    model = on_meta(shape_of(folder)).to(dtype_on(device)).to_empty(device=device)
     model.load_state_dict(weights_of(folder))
     return model
 
@@ -120,6 +137,7 @@ def write_recipe(path, model):
 
     write_rows(path / "train.jsonl", rows(10))
     write_rows(path / "eval.jsonl", rows(2))
+    write_supervised(path)
     (path / "reward.py").write_text(REWARDS)
     (path / "tiny.toml").write_text(f"""
         model.path = "{model}"
@@ -130,6 +148,36 @@ def write_recipe(path, model):
         run = {{ steps = 3, log_samples = 1000 }}
     """)
     return path / "tiny.toml"
+
+
+def write_supervised(path):
+    """Rows in which the assistant says only even words, and in which the chosen answer has more of them."""
+    generator = random.Random(0)
+
+    def text(words, most=9):
+        return " ".join(generator.choices(words, k=generator.randint(1, most)))
+
+    def conversation():
+        turns = [("user", WORDS[8:]), ("assistant", WORDS[8:16:2])] * generator.randint(1, 3)
+        return {"messages": [{"role": role, "content": text(words)} for role, words in turns]}
+
+    def pair():
+        start = text(WORDS[8:], 3)
+        return {
+            "prompt": text(WORDS[8:]),
+            "chosen": f"{start} {text(WORDS[8::2])}",
+            "rejected": f"{start} {text(WORDS[9::2])}",
+        }
+
+    for name, row in [("sft", conversation), ("reward_model", pair)]:
+        write_rows(path / f"{name}.jsonl", [row() for _ in range(40)])
+        write_rows(path / f"{name}-eval.jsonl", [row() for _ in range(10)])
+
+
+def supervised(algorithm, here):
+    """Flags over the tiny recipe."""
+    data = f"--data.train {here}/{algorithm}.jsonl --data.eval {here}/{algorithm}-eval.jsonl"
+    return f"--algorithm {algorithm} {data} --data.tokens-per-step 150"
 
 
 class Run:
@@ -143,18 +191,42 @@ class Run:
 
     def change_from(self, folder):
         """What training added to the weights, as one vector."""
-        before, after = weights_of(folder), load_file(self.path / "model" / "model.safetensors")
-        return torch.cat([(after[name].float() - before[name].float()).flatten() for name in before])
+        return _change(weights_of(folder), load_file(self.path / "model" / "model.safetensors"))
+
+    def critic_change_from(self, folder):
+        """The same for the critic, from the last checkpoint."""
+        before = weights_of(folder)
+        after = {name: torch.empty(w.shape) for name, w in before.items() if name.startswith("model.")}
+        after["score.weight"] = torch.empty(1, shape_of(folder).width)
+        read_into({f"critic/weight/{name}": w for name, w in after.items()}, max(self.path.glob("checkpoints/*")))
+        return _change(before, after)
 
     def assert_same(self, other, folder, exactly=False):
         """The same samples, and the same metrics and weights: to rounding, or to the bit."""
-        rounded = () if exactly else ("logprobs",)
+        rounded = () if exactly else ("logprobs", "reward", "advantage")
         assert [_without(x, *rounded) for x in self.samples] == [_without(x, *rounded) for x in other.samples]
-        varying = "seconds", "rollout_seconds", "update_seconds", "micro_batches", "peak_gib"
+        for name in ("reward", "advantage"):
+            assert [x[name] for x in self.samples] == pytest.approx([x[name] for x in other.samples], abs=1e-4)
+        varying = "seconds", "rollout_seconds", "update_seconds", "micro_batches", "critic_micro_batches", "peak_gib"
         for line, expected in zip(self.metrics, other.metrics, strict=True):
             line, expected = _without(line, *varying), _without(expected, *varying)
             assert line == (expected if exactly else pytest.approx(expected, rel=1e-4, abs=1e-5))
         assert error(self.change_from(folder), other.change_from(folder)) <= (0 if exactly else 1e-3)
+
+    def assert_follows(self, replayed, folder, device="cpu"):
+        """Against the plain loop on transformers."""
+        for line, expected in zip(self.steps, replayed.metrics, strict=True):
+            if torch.device(device).type == "cpu":
+                assert {name: line[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+            else:
+                assert line["loss"] == pytest.approx(expected["loss"], abs=1e-2)
+                assert line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=3e-2)
+        assert error(self.change_from(folder), replayed.change) < CHANGE_TOLERANCE[torch.device(device).type]
+
+
+def _change(before, after):
+    before = {"score.weight": new_scalar_head(len(before["model.norm.weight"]), seed=0)} | before
+    return torch.cat([(after[name].float() - before[name].float()).flatten() for name in sorted(after)])
 
 
 def _without(record, *names):

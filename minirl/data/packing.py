@@ -5,6 +5,8 @@ completion, all but the last. So every completion token is predicted from a row 
 """
 
 import math
+import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,57 +14,64 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.data.episode import Episode, by_group
+from minirl.data.episode import Episode, by_group, to_score
 
 KEYS_PER_TOKEN = 4  # each completion attends to the prompt again, so keys have a budget too
+# Work for a rank that has none, since it must still join every collective.
+_FILLER = to_score(0, [[0, 0, 0], [0, 0, 0]])
 
 
 @dataclass
 class MicroBatch:
     episodes: list[Episode]
+    """Empty if it is only filler, which has to count for nothing."""
     groups: list[tuple[int, list[int]]]
     """The length of each group's prefix, and of its episodes' own parts."""
     tokens: Tensor  # [T]
     positions: Tensor  # [T]
     rows: Tensor  # [N]: the packed tokens from which a sampled token is predicted
     targets: Tensor  # [N]: those sampled tokens
-    sampler_logprobs: Tensor  # [N]
-
-    def per_token(self, values: Sequence[float]) -> Tensor:
-        """A value for each episode, repeated for its sampled tokens: [N]."""
-        counts = [len(episode.logprobs) for episode in self.episodes]
-        repeated = torch.from_numpy(np.repeat(np.array(values, np.float32), counts))
-        return repeated.to(self.tokens.device, non_blocking=True)
+    owners: Tensor  # [N]: which of the episodes each belongs to
+    lengths: Tensor  # [N]: how many sampled tokens that episode has
+    per_token: dict[str, Tensor] = field(kw_only=True)
+    """[N] each: what all the episodes have in their own `per_token`, and the "sampler"'s log-probabilities."""
 
 
 def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:
-    groups = by_group(episodes)
-    tokens, positions, rows, targets, logprobs = [], [], [], [], []
+    groups = by_group(episodes or _FILLER)
+    tokens, positions, rows, targets = [], [], [], []
     end = 0
     for group in groups:
-        prompt = np.array(group[0].prompt_ids)
-        shared = len(prompt) - 1
-        tokens.append(prompt[:-1])
+        shared = len(group[0].prompt_ids) - 1
+        tokens.append(np.array(group[0].prompt_ids)[:-1])
         positions.append(np.arange(shared))
         end += shared
         for episode in group:
             completion, sampled = np.array(episode.completion_ids), np.flatnonzero(episode.sampled)
-            tokens += [prompt[-1:], completion[:-1]]
+            tokens += [np.array(episode.prompt_ids[-1:]), completion[:-1]]
             positions.append(shared + np.arange(len(completion)))
             rows.append(end + sampled)
             targets.append(completion[sampled])
-            logprobs.append(np.array(episode.logprobs, np.float32))
             end += len(completion)
+    owners, lengths = zip(
+        *((np.full_like(own, n), np.full_like(own, len(own))) for n, own in enumerate(rows)), strict=True
+    )
+
+    packed = [episode for group in groups for episode in group] if episodes else []
     return MicroBatch(
-        [episode for group in groups for episode in group],
+        packed,
         [(len(group[0].prompt_ids) - 1, [len(episode.completion_ids) for episode in group]) for group in groups],
-        *(torch.from_numpy(np.concatenate(parts)).to(device) for parts in (tokens, positions, rows, targets, logprobs)),
+        *(torch.from_numpy(np.concatenate(x)).to(device) for x in (tokens, positions, rows, targets, owners, lengths)),
+        per_token=_per_token(packed, device)
+        if packed
+        else defaultdict(lambda: torch.zeros(len(_FILLER), device=device)),
     )
 
 
-def filler() -> Episode:
-    """Work for a rank that has none, since it must still join every collective. Its advantage is None."""
-    return Episode(0, 0, prompt_ids=[0, 0], completion_ids=[0] * 3, sampled=[True] * 3, logprobs=[0.0] * 3)
+def _per_token(episodes: Sequence[Episode], device: torch.device) -> dict[str, Tensor]:
+    known = [episode.per_token | {"sampler": torch.tensor(episode.logprobs)} for episode in episodes]
+    names = [name for name in known[0] if all(name in each for each in known)]
+    return {name: torch.cat([each[name] for each in known]).float().to(device) for name in names}
 
 
 @dataclass
@@ -80,14 +89,15 @@ class _Load:
         self.keys += keys
 
 
-def deal(episodes: Sequence[Episode], ranks: int, budget: int) -> list[list[list[Episode]]]:
+def deal(episodes: Sequence[Episode], ranks: int, budget: int, whole_groups: bool = False) -> list[list[list[Episode]]]:
     """The episodes of each micro-batch of each rank. All ranks get as many, at least one, some maybe empty.
 
-    A group over the budget is split, and an episode over it goes alone.
+    A group over the budget is split, unless `whole_groups`. What is still over it goes alone.
     """
     groups = by_group(episodes)
     parts = math.ceil(ranks / max(len(groups), 1))  # with fewer groups than ranks, split them to share the work
-    pieces = [piece for group in groups for piece in _split(group, math.ceil(len(group) / parts), budget)]
+    parts, most_tokens = (1, sys.maxsize) if whole_groups else (parts, budget)
+    pieces = [piece for group in groups for piece in _split(group, math.ceil(len(group) / parts), most_tokens)]
     rounds = max(1, math.ceil(sum(min(piece.tokens, budget) for piece in pieces) / (ranks * budget)))
     loads = [_Load() for _ in range(rounds * ranks)]
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):

@@ -1,10 +1,13 @@
 """Rows from JSON Lines files. Each remembers where it came from, for the sake of error messages."""
 
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from minirl.errors import UserError
 from minirl.files import read_text
@@ -14,6 +17,16 @@ from minirl.files import read_text
 class Row:
     columns: dict[str, Any]
     place: str
+
+    def has(self, column: str) -> bool:
+        """Tables fill a column that a row lacks with null."""
+        return self.columns.get(column) is not None
+
+    def text(self, column: str) -> str:
+        """Empty if the row lacks it."""
+        if not isinstance(value := self.columns[column] if self.has(column) else "", str):
+            raise self.error(f'"{column}" is {value!r:.60}, but must be text.')
+        return value
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.place}: {problem}")
@@ -33,3 +46,26 @@ def read_rows(path: Path) -> Iterator[Row]:
         if not isinstance(columns, dict):
             raise UserError(f"{place}: not a JSON object. {rule}")
         yield Row(columns, place)
+
+
+def read_files(files: Sequence[str]) -> list[Row]:
+    rows: list[Row] = []
+    for file in files:
+        if not (found := list(read_rows(Path(file)))):
+            raise UserError(f"{file} has no rows.")
+        rows += found
+    return rows
+
+
+def hold_out(rows: list[Row], fraction: float, seed: int) -> tuple[list[Row], list[Row]]:
+    """The rows to train on, and the others. Any fraction above 0 holds out at least one."""
+    count = max(1, round(fraction * len(rows))) if fraction else 0
+    if count >= len(rows):
+        raise UserError(f"data.eval_fraction = {fraction} leaves none of the {len(rows)} rows to train on.")
+    held = set(np.random.default_rng([seed, 0, 2]).choice(len(rows), count, replace=False).tolist())
+    return [row for n, row in enumerate(rows) if n not in held], [rows[n] for n in sorted(held)]
+
+
+@functools.lru_cache(maxsize=1)
+def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(count)

@@ -4,7 +4,9 @@ A checkpoint is written under another name and renamed last, and is renamed agai
 deleted. So a folder called `step-N` was whole once, and its manifest's checksums say if it still is.
 """
 
+import contextlib
 import json
+import math
 import re
 import shutil
 import zlib
@@ -20,6 +22,7 @@ from minirl.progress import progress
 FORMAT = 1
 _MANIFEST = "manifest.json"
 _READ_BYTES = 2**26
+_BETTER = {"eval_reward": 1, "eval_teacher_kl": -1, "eval_loss": -1}  # the first that a run has ranks its checkpoints
 
 
 class Damaged(UserError):
@@ -29,9 +32,9 @@ class Damaged(UserError):
 @dataclass(frozen=True)
 class Manifest:
     metrics: dict[str, Any]
-    """The step's line in `metrics.jsonl`. Its `step` also gives the place in the data, and every seed."""
+    """The step's line in `metrics.jsonl`. It also gives every seed, the place in the data and the KL weight."""
     counters: dict[str, int]
-    """The optimizer's."""
+    """The optimizers'."""
     prompts_hash: int
     export_dtype: str
     files: dict[str, list[int]]
@@ -95,14 +98,14 @@ class CheckpointFolder:
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def best_first(self) -> list[int]:
-        """The evaluated checkpoints by `eval_reward`, the newer of equals first."""
+        """The evaluated checkpoints, the newer of equals first."""
         scores = {}
         for step in self.steps():
-            try:
-                if (score := Manifest.read(self.of(step)).metrics.get("eval_reward")) is not None:
-                    scores[step] = score
-            except Damaged:
-                continue
+            with contextlib.suppress(Damaged):
+                metrics = Manifest.read(self.of(step)).metrics
+                name = next((name for name in _BETTER if metrics.get(name) is not None), None)
+                if name and not math.isnan(metrics[name]):
+                    scores[step] = _BETTER[name] * metrics[name]
         return sorted(scores, key=lambda step: -scores[step])
 
     def commit(self, step: int) -> None:

@@ -1,16 +1,15 @@
 """Saving in the background, and finding the checkpoint to resume from.
 
 A save begins at the end of a step. Weights and Adam's state do not change until the next update, so
-they are copied to the host during the next rollout, and written while training goes on.
+they are copied to the host during the next step, and written while training goes on.
 """
 
 import contextlib
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.errors import SharedError
 from minirl.files import disk_errors, flush_to_disk
-from minirl.model.folder import copy_description
+from minirl.model.folder import Description
 from minirl.progress import progress
 from minirl.report.console import say
 from minirl.report.run_folder import RunFolder
@@ -59,17 +58,14 @@ class Checkpoints:
         self,
         run_folder: RunFolder,
         config: RunConfig,
-        optimizer: Optimizer,
-        source: Path,
-        blank: Manifest,
+        optimizers: Sequence[Optimizer],
+        description: Description,
+        data_hash: int,
         ranks: Ranks,
     ) -> None:
-        """`source` is the starting model's folder. `blank` has the facts that hold for all of a run's checkpoints."""
         self._run_folder, self._folder = run_folder, CheckpointFolder(run_folder.checkpoints)
-        self._config, self._optimizer = config, optimizer
-        self._source, self._blank, self._ranks = source, blank, ranks
-        self._copied = threading.Event()
-        self._copied.set()
+        self._config, self._optimizers = config, optimizers
+        self._description, self._data_hash, self._ranks = description, data_hash, ranks
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
         self._restored: Manifest | None = None
@@ -78,8 +74,9 @@ class Checkpoints:
     def restore(self, manifest: Manifest) -> None:
         self._newest = step = manifest.metrics["step"]
         with self._ranks.together(), disk_errors(f"Cannot read {self._folder.of(step)}"):
-            tensor_files.read_into(self._optimizer.tensors(), self._folder.of(step))
-        self._optimizer.set_counters(manifest.counters)
+            tensor_files.read_into(self._tensors(), self._folder.of(step))
+        for optimizer in self._optimizers:
+            optimizer.set_counters(manifest.counters)
         self._restored = manifest
 
     def save(self, metrics: dict[str, Any]) -> None:
@@ -93,9 +90,12 @@ class Checkpoints:
         self._newest = progress.saving = metrics["step"]
         if self._ranks.device.type == "cuda":
             torch.cuda.synchronize(self._ranks.device)  # the copy runs on another stream
-        self._copied.clear()
+        for optimizer in self._optimizers:
+            optimizer.may_change.clear()
         self._writing = Future()
-        manifest = replace(self._blank, metrics=dict(metrics), counters=self._optimizer.counters())
+        counters = {name: count for optimizer in self._optimizers for name, count in optimizer.counters().items()}
+        dtype = str(self._description.dtype).removeprefix("torch.")
+        manifest = Manifest(dict(metrics), counters, self._data_hash, dtype, files={})
         threading.Thread(target=self._run, args=(manifest, self._writing), daemon=True, name="save").start()
 
     def save_before_leaving(self, metrics: dict[str, Any]) -> None:
@@ -107,10 +107,6 @@ class Checkpoints:
             if self._ranks.is_first:
                 say("Saved. The same command resumes from there.")
 
-    def release_state(self) -> None:
-        """Call before an update: waits until the state is no longer being copied."""
-        self._copied.wait()
-
     def check(self) -> None:
         """Raise what a finished save raised. Ranks hear of it at different times, so call inside `together`."""
         if self._writing.done():
@@ -121,6 +117,9 @@ class Checkpoints:
         progress.enter("save")
         with self._ranks.together():
             self._writing.result()
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.tensors().items()}
 
     def _complete_restored(self, metrics: dict[str, Any]) -> None:
         """A checkpoint from the middle of an evaluation gets its score now, so that it can count as the best."""
@@ -153,14 +152,15 @@ class Checkpoints:
                 yield
 
         try:
-            tensors = tensor_files.copy_to_host(self._optimizer.tensors(), ranks.device)
+            tensors = tensor_files.copy_to_host(self._tensors(), ranks.device)
         finally:
-            self._copied.set()
+            for optimizer in self._optimizers:
+                optimizer.may_change.set()
         try:
             with together():
                 if ranks.is_first:
                     folder.remove_drafts()
-                    copy_description(self._source, draft)
+                    self._description.write(draft)
                     for path in draft.iterdir():
                         flush_to_disk(path)
                         own[path.name] = checksum(path)

@@ -19,25 +19,25 @@ from minirl.engine.sharded import local
 from minirl.engine.tensor_files import read_into
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
-from minirl.model.folder import FolderWriter
-from minirl.model.transformer import LanguageModel
+from minirl.model.folder import Description, FolderWriter
+from minirl.model.transformer import on_meta
 from minirl.progress import progress
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
 
 
 @torch.no_grad()
-def export(module: nn.Module, folder: Path, source: Path, end_ids: list[int], dtype: torch.dtype, ranks: Ranks) -> None:
+def export(module: nn.Module, folder: Path, description: Description, ranks: Ranks) -> None:
     progress.enter("export")
     parameters = dict(module.named_parameters())
-    writer = FolderWriter(folder, parameters, dtype)
+    writer = FolderWriter(folder, parameters, description)
     with ranks.together():  # the others wait for the disk here, and not inside NCCL
         if ranks.is_first:
-            writer.begin(source, end_ids)
+            writer.begin()
     for file, names in writer.files.items():
         tensors = {}
         for name in names:
-            whole = _gather(parameters[name], dtype)
+            whole = _gather(parameters[name], description.dtype)
             if ranks.is_first:
                 tensors[name] = whole.cpu()
             progress.tick(whole)
@@ -77,9 +77,9 @@ def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype
     manifest = Manifest.read(checkpoint)
     manifest.verify(checkpoint, manifest.files)
     dtype = getattr(torch, manifest.export_dtype if dtype_name == "auto" else dtype_name)
-    shapes = dict(LanguageModel.on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
-    writer = FolderWriter(output.resolve(), shapes, dtype)
-    writer.begin(checkpoint, Tokenizer(checkpoint).end_ids)
+    shapes = dict(on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
+    writer = FolderWriter(output.resolve(), shapes, Description(checkpoint, {}, Tokenizer(checkpoint).end_ids, dtype))
+    writer.begin()
     for file, names in writer.files.items():
         tensors = {name: torch.empty(shapes[name].shape, dtype=dtype) for name in names}
         read_into({f"policy/weight/{name}": tensor for name, tensor in tensors.items()}, checkpoint)

@@ -20,6 +20,7 @@ import torch
 import torch._dynamo
 
 from minirl.config import Config, SystemConfig
+from minirl.engine.launcher import Launcher
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
 from minirl.engine.verdict import Status
@@ -34,12 +35,12 @@ _VERDICT_SECONDS = 30  # how long a failed rank waits to be ended
 class Heartbeat:
     """While this is open, the rank is watched. An unexpected exception becomes the job's verdict."""
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
+    def __init__(self, rendezvous: Rendezvous, launcher: Launcher) -> None:
         self._rendezvous, self._alone = rendezvous, len(rendezvous.nodes) == 1
         self._ranks: Ranks | None = None
         self._status = Status(rendezvous.rank, socket.gethostname(), os.getpid())
         self._status.stall_seconds = SystemConfig.stall_seconds
-        self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self._launcher = launcher
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._closing, self._lock = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._beat, daemon=True)
@@ -102,7 +103,7 @@ class Heartbeat:
                 stdin=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 # torchrun kills a rank's whole process group. Without torchrun, Ctrl-Z should suspend both.
-                start_new_session=self._launcher is not None,
+                start_new_session=self._launcher.is_torchrun,
             )
             orders = {
                 "roster": roster,
@@ -124,7 +125,8 @@ class Heartbeat:
 
     def _beat(self) -> None:
         while not self._closing.wait(BEAT_SECONDS):
-            if self._launcher not in (None, os.getppid()):
+            # torchrun gives up at a third Ctrl-C. The save that the first began may end, if it is watched.
+            if self._launcher.gone and not (progress.stop_signal and self._status.stall_seconds):
                 self._fail("torchrun is gone.")
                 os._exit(1)
             self._probes = sum(probe() for probe in list(progress.probes))

@@ -1,66 +1,89 @@
-"""One update of the policy, from episodes that every rank holds in the same order.
+"""Passes of a sharded model over episodes that every rank holds in the same order: to score them, or to learn.
 
-Each rank deals them out in the same way and keeps its share, so the ranks agree on the number of
+Each rank deals the episodes out in the same way and keeps its share, so the ranks agree on the number of
 micro-batches, and with it on every collective, without another word.
 """
 
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from minirl.config import OptimConfig
+from minirl.algorithms import UPDATE_PHASES
 from minirl.data.episode import Episode
-from minirl.data.packing import MicroBatch, deal, filler, pack
+from minirl.data.packing import MicroBatch, deal, pack
 from minirl.engine.optimizer import Optimizer
-from minirl.engine.plan import Plan
-from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import Schedule
 from minirl.engine.sharded import ShardedModel
-from minirl.model.head import Softmax
+from minirl.objectives.updates import Objective, Terms
 from minirl.progress import progress
 
-# From a micro-batch, the policy's log-probabilities and the reference's, if there is one, to named
-# scalars that add up over micro-batches and ranks. The one called "loss" is minimised.
-Objective = Callable[[MicroBatch, Tensor, Tensor | None], dict[str, Tensor]]
+
+@torch.no_grad()
+def score(model: ShardedModel, episodes: Sequence[Episode]) -> None:
+    """On every rank, put the model's output for each sampled token in `episode.per_token`, under its role."""
+    progress.enter(model.role)
+    batches = _own_batches(model, episodes, whole_groups=False)
+    schedule = Schedule.for_scoring(model.plan.gather, len(batches))
+    outputs = [model.run(batches[number])[0] for number in model.follow(schedule)]
+
+    numbers, own = {id(episode): number for number, episode in enumerate(episodes)}, []
+    for batch, output in zip(batches, outputs, strict=True):
+        if batch.episodes:
+            parts = output.cpu().split([episode.length for episode in batch.episodes])
+            own += [(numbers[id(episode)], part.numpy()) for episode, part in zip(batch.episodes, parts, strict=True)]
+    for number, values in model.ranks.concatenate(own):
+        episodes[number].per_token[model.role] = torch.from_numpy(values)
 
 
 class Learner:
-    def __init__(
-        self,
-        policy: ShardedModel,
-        reference: ShardedModel | None,
-        softmax: Softmax,
-        config: OptimConfig,
-        plan: Plan,
-        ranks: Ranks,
-    ) -> None:
-        self.policy, self._reference, self._softmax = policy, reference, softmax
-        self._plan, self._ranks = plan, ranks
-        self.optimizer = Optimizer(policy.module, config, ranks, ranks.shards(plan.sharding))
+    def __init__(self, model: ShardedModel, optimizer: Optimizer) -> None:
+        self.model, self.optimizer = model, optimizer
 
-    def update(self, episodes: Sequence[Episode], objective: Objective) -> dict[str, float]:
-        """Gives the objective's sums over all ranks, and what the optimizer has to report."""
-        plan, ranks = self._plan, self._ranks
-        shares = deal(episodes, ranks.count, plan.micro_batch_tokens)[ranks.rank]
-        batches = [pack(share or [filler()], ranks.device) for share in shares]
-        references = self._score(self._reference, batches) if self._reference else [None] * len(batches)
-
-        progress.enter("update")
-        parts = []
-        for number in self.policy.follow(Schedule.for_update(plan.gather, plan.reduce, len(batches))):
-            batch = batches[number]
-            terms = objective(batch, self.policy.logprobs(batch, self._softmax), references[number])
-            terms["loss"].backward()
-            parts.append(torch.stack(list(terms.values())).detach())
-        stepped = self.optimizer.step()
-
-        by_rank = ranks.gather(torch.stack(parts).sum(dim=0).tolist())
-        sums = dict(zip(terms, map(sum, zip(*by_rank, strict=True)), strict=True))
-        return sums | stepped | {"micro_batches": len(batches)}
+    def learn(self, objectives: Sequence[Objective], step: int) -> dict[str, Any]:
+        """An update for each objective. Gives the means of their terms, and what the optimizer has to report."""
+        if step not in self.optimizer.steps:
+            return dict.fromkeys(["loss", "grad_norm", "lr", "logprob_gap"])
+        episodes = {id(episode): episode for objective in objectives for episode in objective.episodes}
+        unscored = [episode for episode in episodes.values() if self.model.role not in episode.per_token]
+        if unscored and len(objectives) > 1:
+            score(self.model, unscored)  # later updates are held against the weights that began the step
+        updates = [self._update(objective, step) for objective in objectives]
+        metrics = {name: statistics.mean(update[name] for update in updates) for name in updates[0]}
+        return metrics | self.optimizer.metrics(step)
 
     @torch.no_grad()
-    def _score(self, model: ShardedModel, batches: list[MicroBatch]) -> list[Tensor | None]:
-        progress.enter("reference")
-        schedule = Schedule.for_scoring(self._plan.gather, len(batches))
-        return [model.logprobs(batches[number], self._softmax) for number in model.follow(schedule)]
+    def evaluate(self, objective: Objective) -> dict[str, float]:
+        """The objective's terms, with no update."""
+        model = self.model
+        progress.enter(model.role)
+        batches = _own_batches(model, objective.episodes, objective.whole_groups)
+        schedule = Schedule.for_scoring(model.plan.gather, len(batches))
+        return self._total([self._terms(objective, batches[number]) for number in model.follow(schedule)])
+
+    def _update(self, objective: Objective, step: int) -> dict[str, float]:
+        model, parts = self.model, []
+        progress.enter(UPDATE_PHASES[model.role])
+        batches = _own_batches(model, objective.episodes, objective.whole_groups)
+        for number in model.follow(Schedule.for_update(model.plan.gather, model.plan.reduce, len(batches))):
+            terms = self._terms(objective, batches[number])
+            next(iter(terms.values())).backward()
+            parts.append({name: term.detach() for name, term in terms.items()})
+        counts = {"grad_norm": self.optimizer.step(step), "micro_batches": len(batches)}
+        return self._total(parts) | {self.optimizer.prefix + name: value for name, value in counts.items()}
+
+    def _terms(self, objective: Objective, batch: MicroBatch) -> Terms:
+        terms = objective(batch, self.model.run(batch))
+        return terms if batch.episodes else {name: 0 * term for name, term in terms.items()}
+
+    def _total(self, parts: list[Terms]) -> dict[str, float]:
+        """Over the micro-batches of all ranks."""
+        own = torch.stack([torch.stack(list(terms.values())) for terms in parts]).sum(dim=0)
+        return dict(zip(parts[0], map(sum, zip(*self.model.ranks.gather(own.tolist()), strict=True)), strict=True))
+
+
+def _own_batches(model: ShardedModel, episodes: Sequence[Episode], whole_groups: bool) -> list[MicroBatch]:
+    ranks = model.ranks
+    shares = deal(episodes, ranks.count, model.plan.micro_batch_tokens, whole_groups)[ranks.rank]
+    return [pack(share, ranks.device) for share in shares]

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 import torch
 
-from minirl.config import Gather, Reduce
+from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
+from minirl.config import Config, Gather, Reduce
 from minirl.engine.plan import Plan
 from minirl.model.architecture import Architecture
 from minirl.model.folder import divide_into_files
-from minirl.model.transformer import LanguageModel
+from minirl.model.transformer import on_meta
 from minirl.report.console import table
 
 
@@ -48,47 +49,58 @@ class Collective:
 
 
 def traffic(
-    shape: Architecture,
+    config: Config,
+    shapes: dict[Role, Architecture],
     plan: Plan,
     *,
-    reference: bool,
     ranks: int,
     shards: int,
     dtype: torch.dtype,
     export_dtype: torch.dtype,
 ) -> list[Collective]:
     """What each rank issues whenever it goes through a phase."""
-    weights = dict(LanguageModel.on_meta(shape).named_parameters())
-    padded = {
-        name: math.ceil(len(weight) / shards) * shards * math.prod(weight.shape[1:]) for name, weight in weights.items()
-    }
-    block = sum(size for name, size in padded.items() if name.startswith("model.layers.0."))
-    units = [("root", 1, sum(padded.values()) - block * shape.blocks), ("block", shape.blocks, block)]
+    weights = {role: dict(on_meta(shape).named_parameters()) for role, shape in shapes.items()}
+    regathers, rereduces = int(plan.gather == "block"), int(plan.reduce == "micro_batch")
 
-    def for_units(phase: str, kind: str, element_bytes: float, root: int = 0, blocks: int = 0) -> list[Collective]:
-        """`root` and `blocks` say how often in each micro-batch. 0 means once in the phase."""
+    def padded(role: Role, prefix: str = "") -> list[int]:
+        sizes = [weight.shape for name, weight in weights[role].items() if name.startswith(prefix)]
+        return [math.ceil(rows / shards) * shards * math.prod(rest) for rows, *rest in sizes]
+
+    def for_units(role: Role, phase: str, kind: str, size: float, root: int = 0, blocks: int = 0) -> list[Collective]:
+        """`size` is an element's. `root` and `blocks` say how often in each micro-batch: 0 means once in the phase."""
+        block, count = sum(padded(role, "model.layers.0.")), shapes[role].blocks
+        units = [("root", 1, sum(padded(role)) - block * count, root), ("block", count, block, blocks)]
         return [
-            Collective(phase, kind, what, 0 if each else count, each * count, round(size * element_bytes))
-            for (what, count, size), each in zip(units, (root, blocks), strict=True)
+            Collective(phase, kind, what, 0 if each else count, each * count, round(elements * size))
+            for what, count, elements, each in units
         ]
 
-    regathers, rereduces = int(plan.gather == "block"), int(plan.reduce == "micro_batch")
-    scoring = [
-        Collective("reference", "meeting", "stop flag", 0, 1),
-        *for_units("reference", "all-gather", dtype.itemsize, blocks=regathers),
-    ]
-    exported = [size * export_dtype.itemsize for size in padded.values()]
-    files = divide_into_files({name: weight.numel() * export_dtype.itemsize for name, weight in weights.items()})
+    def scoring(role: Role) -> list[Collective]:
+        return [
+            Collective(role, "meeting", "stop flag", 0, 1),
+            *for_units(role, role, "all-gather", dtype.itemsize, blocks=regathers),
+            Collective(role, "meeting", "outputs", 1),
+        ]
+
+    def update(role: Role, phase: str) -> list[Collective]:
+        return [
+            Collective(phase, "meeting", "stop flag", 0, 1),
+            *for_units(role, phase, "all-gather", dtype.itemsize, blocks=2 * regathers),
+            *for_units(role, phase, "reduce-scatter", 4, root=rereduces, blocks=rereduces),
+            *for_units(role, phase, "all-reduce", 4 / shards),
+            Collective(phase, "meeting", "gradient norm, then metrics", 2),
+        ]
+
+    samples = not is_supervised(config)
+    scores = not samples or config.optim.mini_batches * config.optim.ppo_epochs > 1  # whether the policy does
+    exported = [size * export_dtype.itemsize for size in padded("policy")]
+    files = divide_into_files({name: w.numel() * export_dtype.itemsize for name, w in weights["policy"].items()})
     rows = [
-        Collective("exchange", "meeting", "errors and stop flag, then episodes", 2),
+        *[Collective("exchange", "meeting", "errors and stop flag, then episodes", 2)] * samples,
+        *(row for role in shapes if role != "policy" or scores for row in scoring(role)),
         Collective("report", "meeting", "errors in writing the logs or a checkpoint", 1),
-        *(scoring if reference else []),
-        Collective("update", "meeting", "stop flag", 0, 1),
-        *for_units("update", "all-gather", dtype.itemsize, blocks=2 * regathers),
-        *for_units("update", "reduce-scatter", 4, root=rereduces, blocks=rereduces),
-        *for_units("update", "all-reduce", 4 / shards),
-        Collective("update", "meeting", "gradient norm, then metrics", 2),
-        *for_units("refresh", "all-gather", dtype.itemsize),
+        *(row for role, phase in UPDATE_PHASES.items() if role in shapes for row in update(role, phase)),
+        *for_units("policy", "refresh", "all-gather", dtype.itemsize) * samples,
         Collective("save", "meeting", "the end of the save before", 1),
         Collective("background", "meeting", "errors, twice; checksums; the end", 4),
         Collective("background", "gather", "plans, then results", 2),
@@ -104,11 +116,13 @@ def traffic(
 _LEGEND = """\
 Every collective that each of the {ranks} ranks issues, each time that it goes through a phase.
 
-A step is: rollout, exchange, report, reference (with a KL term), update, refresh, report. An evaluation
-adds evaluation and exchange. A checkpoint adds save, and background on another thread.
-Rollout and evaluation issue nothing.
+An RL step is: rollout, exchange and reward_model, for each round; reference, teacher, critic; report;
+policy; update and critic_update, for each mini-batch; refresh; report. An SFT or reward model step is:
+data, update, report. A phase named after a model is a pass of it with no gradient. An evaluation adds
+evaluation, and then the phases that it needs. A checkpoint adds save, and background on another thread.
+Rollout, evaluation and data issue nothing. Other phases that are not listed below do not occur in this run.
 
-M is the step's number of micro-batches: `micro_batches` in metrics.jsonl. The root is the embeddings,
+M is the number of micro-batches in the pass, which all ranks work out alike. The root is the embeddings,
 the last norm and the head. A meeting is an all-gather of Python objects. Rows with bytes, which are
 those of the whole tensor, go over NCCL on GPUs. The others go over gloo.
 """

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from minirl.algorithms import UPDATE_PHASES, Role
 from minirl.data.packing import MicroBatch
 from minirl.engine.plan import Plan
 from minirl.engine.ranks import Ranks
@@ -21,15 +22,16 @@ from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_blocks
 from minirl.model.folder import Weights
 from minirl.model.head import Softmax
-from minirl.model.transformer import LanguageModel
+from minirl.model.transformer import new_scalar_head, on_meta
 from minirl.progress import progress
 
 
 class ShardedModel:
-    def __init__(self, shape: Architecture, plan: Plan, ranks: Ranks, *, trained: bool) -> None:
-        """A trained model keeps fp32 shards. A frozen one keeps them in the dtype of the arithmetic."""
-        self._ranks, self._shards = ranks, ranks.shards(plan.sharding)
-        self.module = LanguageModel.on_meta(shape).to(torch.float32 if trained else ranks.dtype)
+    def __init__(self, role: Role, shape: Architecture, softmax: Softmax, plan: Plan, ranks: Ranks) -> None:
+        """A model that learns keeps fp32 shards. A frozen one keeps them in the dtype of the arithmetic."""
+        self.role, self.shape, self.softmax, self.plan, self.ranks = role, shape, softmax, plan, ranks
+        self.shards, trained = ranks.shards(plan.sharding), role in UPDATE_PHASES
+        self.module = on_meta(shape).to(torch.float32 if trained else ranks.dtype)
         self.module.requires_grad_(trained)
         blocks = self.module.model.layers
         compile_blocks(blocks, ranks.device)
@@ -51,19 +53,19 @@ class ShardedModel:
 
         self.module.to_empty(device=ranks.device)
 
-    def load(self, weights: Weights) -> None:
-        """Reads this rank's rows, and no others."""
+    def load(self, weights: Weights, seed: int) -> None:
+        """Reads this rank's rows, and no others. `seed` decides a scalar head that the weights lack."""
         for name, parameter in self.module.named_parameters():
             if len(shard := local(parameter.detach())):
-                rows = math.ceil(len(parameter) / self._shards)  # FSDP2 cuts as torch.chunk does
-                first = self._ranks.rank % self._shards * rows
-                shard.copy_(weights.read(name, slice(first, first + len(shard))))
+                count = math.ceil(len(parameter) / self.shards)  # FSDP2 cuts as torch.chunk does
+                rows = slice(first := self.ranks.rank % self.shards * count, first + len(shard))
+                shard.copy_(weights.read(name, rows) if name in weights else new_scalar_head(self.shape.width, seed))
             progress.tick()
 
-    def logprobs(self, batch: MicroBatch, softmax: Softmax) -> Tensor:
-        """[N]. Call it once for each micro-batch that `follow` yields."""
-        attention = PackedAttention(batch.groups, batch.tokens.device)
-        return self.module(batch.tokens, batch.positions, attention, batch.rows, batch.targets, softmax)
+    def run(self, batch: MicroBatch) -> tuple[Tensor, ...]:
+        """The head's outputs, [N] each. Call it once for each micro-batch that `follow` yields."""
+        inputs = batch.tokens, batch.positions, PackedAttention(batch.groups, batch.tokens.device), batch.rows
+        return self.module(*inputs) if self.shape.scalar else self.module(*inputs, batch.targets, self.softmax)
 
     def follow(self, schedule: Schedule) -> Iterator[int]:
         """Yield each micro-batch's number, with FSDP2 set to communicate as the schedule says."""
@@ -71,7 +73,7 @@ class ShardedModel:
             block.set_reshard_after_forward(not schedule.keep_blocks)
             block.set_reshard_after_backward(not schedule.keep_blocks)
         for number, reduce in enumerate(schedule.reduce_after):
-            self._ranks.stop_if_asked()  # also the meeting that comes before NCCL
+            self.ranks.stop_if_asked()  # also the meeting that comes before NCCL
             if number == 0:
                 list(_gather_in_turn(self._units if schedule.keep_blocks else [self._root]))
             self._root.set_requires_gradient_sync(reduce)

@@ -29,10 +29,14 @@ _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "per_layer_config": ({},),
 }
+_WRAP_IT = "Any classifier can serve in reward.functions: see configs/sentiment/reward.py"
 
 
 @dataclass(frozen=True)
 class Architecture:
+    family: str
+    scalar: bool
+    """Whether its head gives one number for a token, as a reward model's or a critic's does, and not logits."""
     vocabulary: int
     width: int
     mlp_width: int
@@ -64,8 +68,10 @@ class Architecture:
     @classmethod
     def _from_config(cls, config: dict[str, Any]) -> "Architecture":
         family = config["model_type"]
+        scalar = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
         if family not in _FAMILIES:
-            raise ValueError(f"model_type {family!r} is not supported. These are: {', '.join(_FAMILIES)}")
+            hint = f". {_WRAP_IT}" * scalar
+            raise ValueError(f"model_type {family!r} is not supported. These are: {', '.join(_FAMILIES)}{hint}")
         config = {"max_position_embeddings": 2048, **_FAMILIES[family], **config}
         for name, supported in _ONLY_VALUES.items():
             if config.get(name) not in (None, *supported):
@@ -83,7 +89,11 @@ class Architecture:
             raise ValueError("num_key_value_heads must divide num_attention_heads")
         attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
         slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
+        if scalar and (labels := size("num_labels", len(config.get("id2label") or range(2)))) != 1:
+            raise ValueError(f"this classifier has {labels} labels, and a score is one number. {_WRAP_IT}")
         return cls(
+            family=family,
+            scalar=scalar,
             vocabulary=size("vocab_size"),
             width=width,
             mlp_width=size("intermediate_size"),

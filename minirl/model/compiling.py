@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
+import torch._dynamo
 import torch._inductor.config
 import torch.fx.experimental._config
 from torch import Tensor, nn
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+torch._dynamo.config.recompile_limit = 32  # each model of a run can need its own graphs, with and without gradients
 
 
 def compiles_on(device: torch.device) -> bool:
@@ -35,12 +37,12 @@ def compiled_by_rows(function: _Function) -> _Function:
     compiled = functools.cache(lambda: torch.compile(function, dynamic=False))
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> Any:
         tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if not compiles_on(tensors[0].device):
-            return function(*arguments)
+            return function(*arguments, **options)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return compiled()(*arguments)
+        return compiled()(*arguments, **options)
 
     return cast(_Function, call)

@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import constants, snapshot_download
@@ -17,7 +19,7 @@ from torch import Tensor
 from minirl.errors import UserError
 from minirl.files import bytes_under, flush_to_disk, read_json
 from minirl.model.architecture import Architecture
-from minirl.model.transformer import LanguageModel
+from minirl.model.transformer import on_meta
 from minirl.progress import for_up_to, progress
 
 _SINGLE_FILE = "model.safetensors"
@@ -40,12 +42,12 @@ _FLUSH_SECONDS = 600  # for one file
 FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
 
 
-def locate(path: str, *, with_weights: bool, show_progress: bool) -> Path:
-    """The folder for `model.path`. From the hub, the weights can wait until the small files have passed."""
+def locate(setting: str, path: str, *, with_weights: bool, show_progress: bool) -> Path:
+    """The folder for a setting's model. From the hub, the weights can wait until the small files have passed."""
     if os.path.isdir(path):
         return Path(path)
     if os.path.isabs(path):
-        raise UserError(f"model.path: {path} is not a folder.")
+        raise UserError(f"{setting}: {path} is not a folder.")
     files = [*_DESCRIPTION_FILES, *([_INDEX, "model*.safetensors"] if with_weights else [])]
     cache = Path(constants.HF_HUB_CACHE, f"models--{path.replace('/', '--')}")
     if not show_progress:
@@ -55,7 +57,7 @@ def locate(path: str, *, with_weights: bool, show_progress: bool) -> Path:
             return Path(snapshot_download(path, allow_patterns=files))
     except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base
         reason = " ".join(str(error).split())
-        raise UserError(f"model.path: {path} is not a folder, and the hub did not give it. {reason}") from None
+        raise UserError(f"{setting}: {path} is not a folder, and the hub did not give it. {reason}") from None
 
 
 class Weights:
@@ -63,10 +65,10 @@ class Weights:
 
     def __init__(self, folder: Path, shape: Architecture) -> None:
         self._files: dict[str, Path] = {}
-        wanted = {name: list(value.shape) for name, value in LanguageModel.on_meta(shape).named_parameters()}
+        wanted = {name: list(value.shape) for name, value in on_meta(shape).named_parameters()}
         for path in _weight_files(folder):
             for name, (size, dtype) in _header(path).items():
-                if name.endswith("rotary_emb.inv_freq") or (shape.tied and name == "lm_head.weight"):
+                if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and name not in wanted):
                     continue  # some checkpoints store what can be worked out
                 if name not in wanted:
                     raise UserError(f"{path} holds {name}, which the model in config.json does not have.")
@@ -78,6 +80,9 @@ class Weights:
         if missing := [name for name in wanted if name not in self._files]:
             more = f" and {len(missing) - 1} more" if missing[1:] else ""
             raise UserError(f"The weights in {folder} lack the tensor {missing[0]}{more}.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Only the given rows leave the disk."""
@@ -117,45 +122,53 @@ def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(files):05}.safetensors": names for n, names in enumerate(files, 1)}
 
 
-def copy_description(source: Path, folder: Path) -> None:
-    """All of a model's folder but its weights."""
-    folder.mkdir(parents=True)
-    for name in _DESCRIPTION_FILES:
-        if (source / name).exists():
-            shutil.copyfile(source / name, folder / name)
+@dataclass(frozen=True)
+class Description:
+    """All of a trained model's folder but its weights."""
+
+    source: Path
+    config_changes: dict[str, Any]
+    end_ids: list[int]
+    dtype: torch.dtype
+
+    def write(self, folder: Path) -> None:
+        """The source's tokenizer unchanged, and its configs brought up to date."""
+        folder.mkdir(parents=True)
+        for name in _DESCRIPTION_FILES:
+            if (self.source / name).exists():
+                shutil.copyfile(self.source / name, folder / name)
+
+        config = read_json(folder / "config.json") | self.config_changes
+        dtype_keys = {"dtype", "torch_dtype"} & config.keys() or {"dtype"}  # transformers 5 and 4
+        _write_json(folder / "config.json", config | dict.fromkeys(dtype_keys, str(self.dtype).removeprefix("torch.")))
+
+        path = folder / "generation_config.json"
+        generation = read_json(path) if path.exists() else {}
+        generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end ids
+        _write_json(path, generation | {"eos_token_id": self.end_ids})
+
+
+def _write_json(path: Path, content: object) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 class FolderWriter:
     """Writes a model one file at a time, into a folder that gets its name only once it is whole."""
 
-    def __init__(self, folder: Path, parameters: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        self._folder, self._dtype = folder, dtype
+    def __init__(self, folder: Path, parameters: Mapping[str, Tensor], description: Description) -> None:
+        self._folder, self._description = folder, description
         self._draft = folder.with_name(f"{folder.name}.partial")
-        self._sizes = {name: parameter.numel() * dtype.itemsize for name, parameter in parameters.items()}
+        self._sizes = {name: parameter.numel() * description.dtype.itemsize for name, parameter in parameters.items()}
         self.files = divide_into_files(self._sizes)
 
-    def begin(self, source: Path, end_ids: list[int]) -> None:
-        """The source's tokenizer unchanged, its configs brought up to date, and the index."""
-
-        def write(name: str, content: object) -> None:
-            (self._draft / name).write_text(json.dumps(content, indent=2) + "\n")
-
+    def begin(self) -> None:
         with self._errors():
             shutil.rmtree(self._draft, ignore_errors=True)
-            copy_description(source, self._draft)
-
-            config = read_json(source / "config.json")
-            dtype_keys = {"dtype", "torch_dtype"} & config.keys() or {"dtype"}  # transformers 5 and 4
-            write("config.json", config | dict.fromkeys(dtype_keys, str(self._dtype).removeprefix("torch.")))
-
-            path = source / "generation_config.json"
-            generation = read_json(path) if path.exists() else {}
-            generation.pop("_from_model_config", None)  # or transformers may prefer config.json's end ids
-            write(path.name, generation | {"eos_token_id": end_ids})
-
+            self._description.write(self._draft)
             if len(self.files) > 1:
                 weight_map = {name: file for file, names in self.files.items() for name in names}
-                write(_INDEX, {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map})
+                index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map}
+                _write_json(self._draft / _INDEX, index)
 
     def write(self, file: str, tensors: dict[str, Tensor]) -> None:
         with self._errors(), progress.shown_by(lambda: bytes_under(self._draft)):

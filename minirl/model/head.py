@@ -18,9 +18,17 @@ IMPOSSIBLE = -1e30  # a logit with probability 0 which, unlike -inf, can be mult
 
 
 class Softmax:
-    """How logits become the policy's distribution. The sampler, the policy and the reference share one."""
+    """How logits become the policy's distribution. The sampler, the reference and the teacher use the same."""
 
-    def __init__(self, temperature: float, token_ids: Iterable[int], vocabulary: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        temperature: float,
+        token_ids: Iterable[int],
+        vocabulary: int,
+        device: torch.device,
+        with_entropy: bool = False,
+    ) -> None:
+        self.with_entropy = with_entropy  # it costs more passes over the logits
         self.scale = 1 / (temperature or 1.0)  # greedy decoding records the plain log-probabilities
         # An embedding table is often padded with rows that the tokenizer cannot decode.
         self.unknown = torch.ones(vocabulary, dtype=torch.bool, device=device)
@@ -42,26 +50,27 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
 
 
-def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
-    """log softmax(hidden [N, D] @ weight [V, D].T) at targets [N], in fp32."""
-    return _ChunkedHead.apply(hidden, weight, targets, softmax)
+def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, ...]:
+    """log softmax(hidden [N, D] @ weight [V, D].T) at targets [N], in fp32. `with_entropy`, the entropies follow."""
+    logprobs, entropies = _ChunkedHead.apply(hidden, weight, targets, softmax)
+    return (logprobs, entropies) if softmax.with_entropy else (logprobs,)
 
 
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
         parts = [_normalise(product(rows, weight.T), ids, softmax) for rows, ids in _chunks(hidden, targets)]
-        logprobs, log_divisors = (torch.cat(part) for part in zip(*parts, strict=True))
-        ctx.save_for_backward(hidden, weight, targets, log_divisors)
+        logprobs, log_divisors, entropies = (torch.cat(part) for part in zip(*parts, strict=True))
+        ctx.save_for_backward(hidden, weight, targets, log_divisors, entropies)
         ctx.softmax = softmax
-        return logprobs
+        return logprobs, entropies
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        hidden, weight, targets, log_divisors = ctx.saved_tensors
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        hidden, weight, *by_token = ctx.saved_tensors
         hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
-        for rows, ids, divisors, weights in _chunks(hidden, targets, log_divisors, upstream):
-            grad = _logit_gradient(product(rows, weight.T), ids, divisors, weights, ctx.softmax, weight.dtype)
+        for rows, *rest in _chunks(hidden, *by_token, *upstream):
+            grad = _logit_gradient(product(rows, weight.T), *rest, softmax=ctx.softmax, dtype=weight.dtype)
             hidden_grads.append(grad @ weight)
             _add_product(weight_grad, grad.T, rows)
         return torch.cat(hidden_grads), weight_grad.to(weight.dtype), None, None
@@ -74,10 +83,14 @@ def _chunks(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 @compiled_by_rows
-def _normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+def _normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor, Tensor]:
     logits = softmax.temper(logits)
     log_divisors = logits.logsumexp(dim=-1)
-    return logits.gather(1, targets[:, None])[:, 0] - log_divisors, log_divisors
+    entropies = torch.zeros_like(log_divisors)
+    if softmax.with_entropy:
+        log_p = logits - log_divisors[:, None]
+        entropies = -(log_p.exp() * log_p).sum(dim=-1)
+    return logits.gather(1, targets[:, None])[:, 0] - log_divisors, log_divisors, entropies
 
 
 @compiled_by_rows
@@ -85,11 +98,18 @@ def _logit_gradient(
     logits: Tensor,
     targets: Tensor,
     log_divisors: Tensor,
-    upstream: Tensor,
+    entropies: Tensor,
+    by_logprob: Tensor,
+    by_entropy: Tensor,
+    *,
     softmax: Softmax,
     dtype: torch.dtype,
 ) -> Tensor:
-    """d log p[target] / d logits = (one_hot(target) - p) / temperature."""
-    probabilities = (softmax.temper(logits) - log_divisors[:, None]).exp_()
+    """By the tempered logits, log p[target] has the gradient one_hot(target) - p, and the entropy -p (log p + H)."""
+    log_p = softmax.temper(logits) - log_divisors[:, None]
+    p = log_p.exp() if softmax.with_entropy else log_p.exp_()
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    return ((is_target.float() - probabilities) * (upstream[:, None] * softmax.scale)).to(dtype)
+    gradient = (is_target.float() - p) * (by_logprob[:, None] * softmax.scale)
+    if softmax.with_entropy:
+        gradient -= p * (log_p + entropies[:, None]) * (by_entropy[:, None] * softmax.scale)
+    return gradient.to(dtype)

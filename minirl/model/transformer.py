@@ -118,25 +118,38 @@ class LanguageModel(nn.Module):
         self.model = Decoder(shape)
         self.lm_head = None if shape.tied else nn.Linear(shape.width, shape.vocabulary, bias=False)
 
-    @classmethod
-    def on_meta(cls, shape: Architecture) -> "LanguageModel":
-        """A model with shapes and no memory."""
-        with torch.device("meta"):
-            return cls(shape)
-
     @property
     def head_weight(self) -> Tensor:
         return (self.lm_head or self.model.embed_tokens).weight
 
     def forward(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attention: Attention,
-        rows: Tensor,
-        targets: Tensor,
-        softmax: Softmax,
-    ) -> Tensor:
-        """The log-probabilities [N] that targets [N] follow the packed tokens at rows [N]."""
+        self, tokens: Tensor, positions: Tensor, attention: Attention, rows: Tensor, targets: Tensor, softmax: Softmax
+    ) -> tuple[Tensor, ...]:
+        """The log-probabilities [N] that targets [N] follow the packed tokens at rows [N], and maybe entropies."""
         hidden = self.model(tokens, positions, attention)
         return token_logprobs(hidden.index_select(0, rows), self.head_weight, targets, softmax)
+
+
+class ScalarModel(nn.Module):
+    """The decoder under a head that gives one number: a reward model's score, or a critic's value."""
+
+    def __init__(self, shape: Architecture) -> None:
+        super().__init__()
+        self.model = Decoder(shape)
+        self.score = nn.Linear(shape.width, 1, bias=False)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, rows: Tensor) -> tuple[Tensor, ...]:
+        """The numbers [N] at rows [N], in fp32."""
+        hidden = self.model(tokens, positions, attention)
+        return (hidden.index_select(0, rows).float() @ self.score.weight[0].float(),)
+
+
+def new_scalar_head(width: int, seed: int) -> Tensor:
+    """[1, D], small so that outputs start near 0. At exactly 0, the decoder could hardly move them for many steps."""
+    return torch.randn(1, width, generator=torch.Generator().manual_seed(seed % 2**64)) / (width + 1)
+
+
+def on_meta(shape: Architecture) -> LanguageModel | ScalarModel:
+    """A model with shapes and no memory."""
+    with torch.device("meta"):
+        return (ScalarModel if shape.scalar else LanguageModel)(shape)

@@ -1,23 +1,34 @@
 """What a person watching the run sees."""
 
+import contextlib
 import os
 import re
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
 
 # The metrics on a step's line, with their labels and formats.
 _SHOWN = {
     "reward": "reward {:.3f}",
     "loss": "loss {:+.4f}",
+    "accuracy": "accuracy {:.3f}",
+    "value_loss": "value loss {:.4f}",
     "kl": "kl {:.4f}",
+    "teacher_kl": "teacher kl {:.4f}",
     "entropy": "entropy {:.3f}",
     "grad_norm": "grad {:.3g}",
     "completion_length": "length {:.1f}",
     "seconds": "{:.1f} s",
     "eval_reward": "eval reward {:.3f}",
+    "eval_teacher_kl": "eval teacher kl {:.4f}",
+    "eval_loss": "eval loss {:.4f}",
+    "eval_accuracy": "eval accuracy {:.3f}",
 }
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_printer = ThreadPoolExecutor(1)
+_last_line: deque[Future[None]] = deque(maxlen=1)
 
 
 def printable(text: str) -> str:
@@ -26,11 +37,17 @@ def printable(text: str) -> str:
 
 
 def say(text: str, file: TextIO | None = None) -> None:
-    """A closed pipe must not end a run: Ctrl-C ends `tee` just when there is a checkpoint to save."""
-    file = file or sys.stdout
+    """A console never holds up a run, or its save. While nobody reads it, as after Ctrl-S, lines queue for it."""
+    keeping_up = all(line.done() for line in _last_line)
+    _last_line.append(_printer.submit(_print, printable(text), file or sys.stdout))
+    with contextlib.suppress(TimeoutError):
+        _last_line[0].result(timeout=2 * keeping_up)
+
+
+def _print(text: str, file: TextIO) -> None:
     try:
-        print(printable(text), file=file, flush=True)
-    except OSError:
+        print(text, file=file, flush=True)
+    except OSError:  # Ctrl-C ends `tee` just when there is a checkpoint to save
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 

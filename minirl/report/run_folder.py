@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from minirl import recipe
-from minirl.config import Config, flatten
+from minirl.config import Config, RunConfig, flatten
 from minirl.errors import UserError, differences
 from minirl.files import disk_errors, flush_to_disk, unused_name
 from minirl.report.console import say
@@ -45,8 +45,8 @@ class RunFolder:
         self._writer = ThreadPoolExecutor(1)
         self._last_write = self._writer.submit(lambda: None)
 
-    def check(self, config: Config) -> int | None:
-        """Refuse a folder that is not this run's. If the run in it has finished, gives its number of steps."""
+    def check(self, config: Config) -> RunConfig | None:
+        """Refuse a folder that is not this run's. If the run in it has finished, gives its `run` settings."""
         with self._access():
             logs = [name for name in (_METRICS, _SAMPLES) if (self.path / name).exists()]
             kept = [path.name for path in (self.model, self.checkpoints) if os.path.lexists(path)]
@@ -66,7 +66,7 @@ class RunFolder:
                 f"run.dir {self.path} holds a run with other settings. There, and here:\n{lines}\n"
                 "To resume it, use its settings. To start a new run, give another --run.dir."
             )
-        return stored.run.steps if self.model.exists() else None
+        return stored.run if self.model.exists() else None
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[str]:

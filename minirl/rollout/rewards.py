@@ -15,6 +15,7 @@ from minirl.data.prompts import Prompt
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import SharedError, UserError, suggest
 from minirl.progress import progress
+from minirl.rollout.reward_model import RewardModel
 from minirl.rollout.reward_worker import Failure, Score
 from minirl.rollout.workers import Workers
 
@@ -23,17 +24,23 @@ _BATCH_ARGUMENTS = ("prompts", "completions", "completion_ids", "finish")
 
 
 class Rewards:
-    def __init__(self, config: RewardConfig, tokenizer: Tokenizer, datasets: Sequence[Sequence[Prompt]]) -> None:
+    def __init__(
+        self,
+        config: RewardConfig,
+        tokenizer: Tokenizer,
+        datasets: Sequence[Sequence[Prompt]],
+        model: RewardModel | None = None,
+    ) -> None:
         """Starts the workers, and checks that every data set has the columns that the functions need."""
-        self.names = config.functions
+        self.names, self.model = config.functions, model
         self._weights = config.weights or [1.0] * len(config.functions)
         self._tokenizer = tokenizer
         self._threads = ThreadPoolExecutor(config.workers)
-        self._workers = Workers(config.functions, config.workers, config.timeout_seconds)
+        self._workers = Workers(config.functions, config.workers if config.functions else 0, config.timeout_seconds)
         self._columns: dict[str, None] = {}
         self.warnings: list[str] = []
         try:
-            self._signatures = self._workers.signatures()
+            self._signatures = self._workers.signatures() if config.functions else []
             for prompts in filter(None, datasets):
                 columns = {name: None for prompt in prompts for name in prompt.row.columns if name != "prompt"}
                 self._check_arguments(columns, prompts)
@@ -73,13 +80,15 @@ class Rewards:
         for episode in episodes:
             if episode.failures:
                 episode.reward = None
+        if self.model:
+            self.model.encode(episodes, prompts)
 
     def check_some_worked(self, episodes: Sequence[Episode]) -> None:
-        """Given the episodes of all ranks, stop the run if a function failed on every one."""
-        for name in self.names:
+        """Given the episodes of all ranks, stop the run if a function or the model failed on every one."""
+        for name, reason in episodes[0].failures.items():
             if all(name in episode.failures for episode in episodes):
-                reason = episodes[0].failures[name]
-                raise SharedError(f"The reward function {name} failed on all {len(episodes)} completions.\n{reason}")
+                what = f"The reward function {name}" if name in self.names else name
+                raise SharedError(f"{what} failed on all {len(episodes)} completions.\n{reason}")
 
     def arguments(self, function: int, episodes: Sequence[Episode], prompt: Prompt) -> dict[str, Any]:
         """What a function is called with. A column that this row lacks is None."""

@@ -7,7 +7,7 @@ be queued with no word from the host. A row that has ended decodes on, harmlessl
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from minirl.model.architecture import Architecture
 from minirl.model.attention import DecodeAttention, Extents, PackedAttention, PrefillAttention, uses_flash
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import product
-from minirl.model.transformer import LanguageModel
+from minirl.model.transformer import LanguageModel, on_meta
 from minirl.progress import progress
 from minirl.rollout.kv_pool import KVPool
 from minirl.rollout.picking import Picker
@@ -38,7 +38,8 @@ class Runner:
         """Decodes up to `batch` sequences of up to `longest` tokens, in the pool's dtype and on its device."""
         keys = pool.blocks[0][0]
         self._pool, self._picker, self._longest, self._device = pool, picker, longest, keys.device
-        self._model = LanguageModel.on_meta(shape).to(keys.dtype).to_empty(device=keys.device).requires_grad_(False)
+        self._model = cast(LanguageModel, on_meta(shape))
+        self._model.to(keys.dtype).to_empty(device=keys.device).requires_grad_(False)
         for weight in self._model.parameters():
             weight.zero_()
         self._model.model.fuse_projections()

@@ -6,6 +6,7 @@ import pytest
 
 from minirl.config import DataConfig
 from minirl.data.prompts import load_prompts
+from minirl.data.rows import read_files
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
 
@@ -17,7 +18,7 @@ def load(folder, tmp_path):
     def load(content, **settings):
         path = tmp_path / "rows.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_prompts([str(path)], Tokenizer(folder), DataConfig(**settings))
+        return load_prompts(read_files([path]), Tokenizer(folder), DataConfig(**settings))
 
     return load
 
@@ -58,27 +59,27 @@ def test_a_message_that_the_template_would_lose_is_refused(folder, tmp_path):
     )
     (tmp_path / "rows").write_text('{"prompt": [{"role": "User", "content": "w9"}]}')
     with pytest.raises(UserError, match=r"line 1: .* leaves out the role 'User'"):
-        load_prompts([str(tmp_path / "rows")], Tokenizer(copy), DataConfig())
+        load_prompts(read_files([tmp_path / "rows"]), Tokenizer(copy), DataConfig())
 
 
 def test_long_prompts_are_dropped_or_refused_and_never_cut(load):
     content = CLEAN + json.dumps({"prompt": "w9 " * 1_000_000})
     prompts = load(content, max_prompt_tokens=5)
-    assert ([prompt.ids for prompt in prompts.kept], prompts.dropped) == ([[0, 6, 11, 1, 7]], 2)
+    assert [prompt.ids for prompt in prompts.kept] == [[0, 6, 11, 1, 7]]
+    assert prompts.notes == ["dropped 2 longer than data.max_prompt_tokens = 5"]
     with pytest.raises(UserError, match=r"line 1: .*max_prompt_tokens = 5"):
         load(content, max_prompt_tokens=5, long_prompts="refuse")
-    with pytest.raises(UserError, match=r"Every prompt .* The shortest has 5 tokens"):
-        load(content, max_prompt_tokens=4)
+    assert "the shortest has 5 tokens" in load(content, max_prompt_tokens=4).notes[0]
 
 
 def test_steps_go_round_the_data_in_a_new_order_each_time(load):
     prompts = load("".join(json.dumps({"prompt": f"w{n}"}) + "\n" for n in range(10, 20)))
 
     def drawn(seed):
-        return [prompt.ids[2] for step in range(1, 6) for prompt in prompts.for_step(step, 4, seed)]
+        return [prompt.ids[2] for before in range(0, 20, 4) for prompt in prompts.draw(before, 4, seed)]
 
     first, second = drawn(0)[:10], drawn(0)[10:]
     assert sorted(first) == sorted(second) == list(range(10, 20))
     assert first != second
     assert drawn(0) != drawn(1)
-    assert set(Counter(prompt.ids[2] for prompt in prompts.for_step(1, 30, 0)).values()) == {3}
+    assert set(Counter(prompt.ids[2] for prompt in prompts.draw(0, 30, 0)).values()) == {3}

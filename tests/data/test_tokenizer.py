@@ -37,7 +37,7 @@ def test_templates_give_what_transformers_gives(copy, template):
 def test_an_older_folder_reads_the_same(folder, copy, edit_json, stored):
     (copy / "chat_template.jinja").unlink()
     with pytest.raises(UserError, match="no chat template"):
-        Tokenizer(copy)
+        Tokenizer(copy).render(MESSAGES)
     edit_json(copy / "tokenizer_config.json", chat_template=stored, bos_token={"content": "<s>"})
     assert Tokenizer(copy).render(MESSAGES) == Tokenizer(folder).render(MESSAGES)
 

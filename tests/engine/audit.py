@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from minirl.engine import learner
 from minirl.engine.checkpoints import Checkpoints
 from minirl.progress import progress
 
@@ -28,7 +29,9 @@ OBJECT_OPERATORS = {
 class Recorder(TorchDispatchMode):
     def __init__(self, visits):
         super().__init__()
-        self.visits = visits  # [phase, step, [[kind, bytes], ...]] for each time that a phase is entered
+        self.visits = (
+            visits  # [phase, step, [[kind, bytes], ...], and M if there is one] for each time that a phase is entered
+        )
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if DTensor in types:
@@ -54,27 +57,45 @@ def record(ranks, config):
     def entered():
         main.append([progress.phase, progress.step, []])
 
+    def recorded_deal(*arguments, deal=learner.deal):
+        shares = deal(*arguments)
+        main[-1].append(len(shares[0]))
+        return shares
+
     progress.reset()
     saving = mock.patch.object(Checkpoints, "_write", recorded_write)
-    with mock.patch.object(progress, "on_change", entered), saving, Recorder(main):
+    with (
+        mock.patch.object(progress, "on_change", entered),
+        saving,
+        mock.patch.object(learner, "deal", recorded_deal),
+        Recorder(main),
+    ):
         yield
     Path(config.run.dir, f"issued-{ranks.rank}.json").write_text(json.dumps(main + background))
 
 
-def assert_as_scheduled(run, ranks):
+def assert_as_scheduled(run, ranks, phases):
     first, *others = (json.loads((run.path / f"issued-{rank}.json").read_text()) for rank in range(ranks))
     assert all(other == first for other in others)  # in the same order, too
 
     _, table = (run.path / "schedule.txt").read_text().split("\nphase ")
     rows = [re.split(r"\s{2,}", line) for line in table.splitlines()[1:]]
-    micro_batches = {line["step"]: line["micro_batches"] for line in run.steps}
-    phases = "start rollout evaluation exchange report reference update refresh save background export"
-    assert {phase for phase, _, _ in first} == set(phases.split())
-    assert not {"rollout", "evaluation"} & {row[0] for row in rows}
-    for phase, step, issued in first[1:]:
+    assert {phase for phase, *_ in first} == {
+        "start",
+        "evaluation",
+        "report",
+        "update",
+        "save",
+        "background",
+        "export",
+        *phases,
+    }
+    silent = {"start", "rollout", "evaluation", "data"}
+    assert {row[0] for row in rows} <= {phase for phase, *_ in first} - silent
+    for phase, step, issued, *micro_batches in first[1:]:
         expected = Counter()
         for _, kind, count, size, _ in (row for row in rows if row[0] == phase):
-            times = int(count.split()[0]) * (micro_batches[step] if count.endswith("M") else 1)
+            times = int(count.split()[0]) * (micro_batches[0] if count.endswith("M") else 1)
             if size == "-":
                 expected.update((name, None) for name in OBJECT_OPERATORS[kind] * times)
             else:

@@ -56,6 +56,14 @@ def planted_kill_node():
     planted_sleep()
 
 
+def planted_stop_and_kill_node():
+    for rank in Path(f"/proc/{os.getppid()}/task/{os.getppid()}/children").read_text().split():
+        os.kill(int(rank), signal.SIGINT)
+    time.sleep(0.5)
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(3)
+
+
 def planted_freeze_node():
     """The rank, and the node's watchdog, which is its only child so far and has had no time to post."""
     [watchdog] = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
@@ -85,19 +93,19 @@ def strike(place, step, *arguments):
 
 
 def plant():
-    decode, logprobs, write = Runner.decode, ShardedModel.logprobs, tensor_files._SteadyFile.write
+    decode, run, write = Runner.decode, ShardedModel.run, tensor_files._SteadyFile.write
 
     def faulty_decode(*arguments):
         strike("sampling", progress.step)
         return decode(*arguments)
 
-    def faulty_logprobs(self, *arguments):
+    def faulty_run(self, *arguments):
         def on_output(block, inputs, output):
             if output.requires_grad:
                 output.register_hook(lambda _: strike("backward", progress.step))
 
         with self.module.model.layers[0].register_forward_hook(on_output):
-            return logprobs(self, *arguments)
+            return run(self, *arguments)
 
     def faulty_write(self, data):
         if self.tell() > 50_000:
@@ -105,7 +113,7 @@ def plant():
             strike("only save", progress.saving, self)
         return write(self, data)
 
-    Runner.decode, ShardedModel.logprobs, tensor_files._SteadyFile.write = faulty_decode, faulty_logprobs, faulty_write
+    Runner.decode, ShardedModel.run, tensor_files._SteadyFile.write = faulty_decode, faulty_run, faulty_write
     new_group, load = torch.distributed.new_group, ShardedModel.load
     torch.distributed.new_group = lambda **options: strike("joining", STEP) or new_group(**options)
     ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)

@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 
-from minirl import recipe, rl
+from minirl import recipe, rl, supervised
+from minirl.algorithms import is_supervised
 from minirl.engine import claim
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
@@ -22,8 +23,8 @@ from tests.engine.audit import record  # noqa: F401 (used by name)
 
 @contextlib.contextmanager
 def nan_on_the_last_rank_once(ranks, config):
-    logprobs, factors = ShardedModel.logprobs, iter([torch.nan] if ranks.rank == ranks.count - 1 else [])
-    with mock.patch.object(ShardedModel, "logprobs", lambda *arguments: logprobs(*arguments) * next(factors, 1)):
+    run, factors = ShardedModel.run, iter([torch.nan] if ranks.rank == ranks.count - 1 else [])
+    with mock.patch.object(ShardedModel, "run", lambda *arguments: [run(*arguments)[0] * next(factors, 1)]):
         yield
 
 
@@ -69,7 +70,7 @@ if __name__ == "__main__":
         config = recipe.parse([flag.replace("{rank}", str(ranks.rank)) for flag in flags])
         with globals()[patch](ranks, config) if patch else contextlib.nullcontext():
             try:
-                rl.train(config, ranks)
+                (supervised if is_supervised(config) else rl).train(config, ranks)
             except SharedError as error:
                 Path(f"{config.run.dir}-error-{ranks.rank}").write_text(str(error))
     ranks.meet()

@@ -1,5 +1,6 @@
 """Resumed = unbroken, on one rank."""
 
+import itertools
 import json
 import os
 import shutil
@@ -13,10 +14,11 @@ from minirl.cli import main
 from minirl.engine import learner, tensor_files
 from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.optimizer import Optimizer
+from minirl.errors import SharedError
 from minirl.progress import progress
 from minirl.rollout.runner import Runner
 from minirl.rollout.sampler import Sampler
-from tests import plain_grpo, tiny
+from tests import plain, tiny
 from tests.jobs import wait_until
 
 FLAGS = ["--loss.kl-coef", "0.1", "--run.steps", "4", "--run.eval-every", "2", "--system.micro-batch-tokens", "40"]
@@ -54,8 +56,8 @@ def stopped(train, monkeypatch, tmp_path):
         (Runner, "decode", "rollout", 3, 2),
         (Runner, "decode", "evaluation", 2, 2),
         (Runner, "decode", "evaluation", 4, 4),
-        (learner.ShardedModel, "logprobs", "reference", 2, 1),
-        (learner.ShardedModel, "logprobs", "update", 3, 2),
+        (learner.ShardedModel, "run", "reference", 2, 1),
+        (learner.ShardedModel, "run", "update", 3, 2),
         (Optimizer, "step", "update", 3, 3),
     ],
 )
@@ -64,6 +66,43 @@ def test_stopped_and_resumed_equals_unbroken(stopped, train, unbroken, folder, o
     assert steps_saved(run) == [saved]
     assert Manifest.read(CheckpointFolder(run.path / "checkpoints").of(saved)).counters["updates"] == saved
     train(*FLAGS).assert_same(unbroken(*FLAGS), folder, exactly=True)
+
+
+PPO = """--algorithm ppo --critic.lr 1e-3 --critic.solo-steps 1 --optim.ppo-epochs 2 --optim.schedule cosine
+    --loss.kl-target 0.01 --loss.kl-horizon 12"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "phase", "saved"),
+    [
+        (PPO, "critic", 2),
+        (PPO, "critic_update", 3),  # the policy has changed by then, so the step is finished first
+        ("--algorithm dapo --reward.functions {here}/reward.py:by_row", "update", 2),
+        (f"{tiny.supervised('sft', '{here}')} --optim.schedule linear", "update", 2),
+        (f"{tiny.supervised('reward_model', '{here}')} --optim.warmup-steps 3", "update", 2),
+    ],
+)
+def test_the_other_algorithms_resume_to_the_bit(stopped, train, folder, tmp_path, flags, phase, saved):
+    flags = [*flags.format(here=tmp_path).split(), "--system.micro-batch-tokens", 20]
+    assert steps_saved(stopped(learner.ShardedModel, "run", phase, 3, *flags)) == [saved]
+    resumed, unbroken = train(*FLAGS, *flags), train(*FLAGS, *flags, name="unbroken")
+    resumed.assert_same(unbroken, folder, exactly=True)
+    if "ppo" in flags:
+        assert torch.equal(resumed.critic_change_from(folder), unbroken.critic_change_from(folder))
+
+
+def test_an_error_between_a_steps_updates_saves_no_half_step(train, tmp_path, monkeypatch):
+    step, calls = Optimizer.step, itertools.count(1)
+
+    def failing(*arguments):
+        if next(calls) == 4:
+            raise SharedError("planted")
+        return step(*arguments)
+
+    monkeypatch.setattr(Optimizer, "step", failing)
+    with pytest.raises(SystemExit, match="1"):
+        train("--optim.ppo-epochs", 2)
+    assert steps_saved(tiny.Run(tmp_path / "run")) == []
 
 
 @pytest.mark.gpu
@@ -78,9 +117,7 @@ def test_stop_and_resume_with_cuda_graphs(stopped, train, folder, monkeypatch):
     assert min(graphs) > 0
     assert run.samples[: len(before.samples)] == before.samples
     assert [line["step"] for line in run.metrics] == [0, 1, 2, 3, 4]
-    _, norms, change = plain_grpo.replay(run, folder)
-    assert [line["grad_norm"] for line in run.steps] == pytest.approx(norms, rel=3e-2)
-    assert tiny.error(run.change_from(folder), change) < 0.15
+    run.assert_follows(plain.replay(run, folder), folder, "cuda")
 
 
 def test_a_stop_during_evaluation_does_not_lose_that_steps_score(stopped, train):

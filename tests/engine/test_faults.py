@@ -1,15 +1,17 @@
 """Real processes that fail, freeze or are told to stop. Each job ends soon, names the cause, and resumes."""
 
+import fcntl
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests import plain_grpo, tiny
+from tests import plain, tiny
 from tests.jobs import start, start_two_nodes, torchrun, wait_until
 
 STALL_SECONDS = 6
@@ -79,19 +81,25 @@ def test_a_fault_before_the_first_step_is_named(recipe, kind, place, verb):
     job = torchrun(2, *fault.program)
     fault.assert_ended_in_time(job)
     assert verdicts(job) == [f"rank 1 {verb} in start at step 0"]
+    assert verdicts(job)[0] in (fault.folder / "watchdog.txt").read_text()
 
 
-def test_a_console_that_nobody_reads_does_not_block_the_verdict(recipe):
-    flags = "--run.dir", recipe.parent / "run", "--run.steps", 100_000, *BUSY
-    command = [sys.executable, "-m", "minirl", "train", recipe, *map(str, flags)]
+def test_a_console_that_nobody_reads_blocks_neither_training_nor_a_save_nor_the_verdict(recipe):
+    run = recipe.parent / "run"
+    command = [sys.executable, "-m", "minirl", "train", recipe, "--run.dir", run, "--run.steps", "100000", *BUSY]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, pipesize=4096)
-    with subprocess.Popen(command, cwd=tiny.ROOT, env=environment, **pipes) as process:
+    unread, console = os.pipe()
+    os.write(console, bytes(fcntl.fcntl(console, fcntl.F_SETPIPE_SZ, 4096)))
+    with subprocess.Popen(command, cwd=tiny.ROOT, env=environment, stdout=console, stderr=console) as process:
         try:
-            assert process.wait(120) != 0
+            wait_until(lambda: list(run.glob("checkpoints/step-000050")))
+            process.send_signal(signal.SIGSTOP)
+            assert process.wait(60) == -signal.SIGKILL
         finally:
             process.kill()
-    assert "rank 0 stalled in report" in (recipe.parent / "run" / "watchdog.txt").read_text()
+            os.close(unread)
+            os.close(console)
+    assert "rank 0 stalled in " in (run / "watchdog.txt").read_text()
 
 
 def test_a_lone_rank_that_holds_the_gil_gives_its_stack(recipe):
@@ -124,6 +132,26 @@ def test_ranks_end_when_torchrun_is_killed(recipe):
     job = torchrun(2, *fault.program)
     fault.assert_ended_in_time(job)
     assert "torchrun is gone" in job.output
+
+
+def imports_torch(pid):
+    is_a_rank = "distributed.run" not in Path(f"/proc/{pid}/cmdline").read_text()  # and no longer a fork of torchrun
+    return is_a_rank and "libtorch" in Path(f"/proc/{pid}/maps").read_text()
+
+
+def test_ranks_end_when_torchrun_is_killed_while_they_import_torch(recipe):
+    with start(2, "train.py", recipe, "--run.dir", recipe.parent / "run") as job:
+        wait_until(lambda: sum(map(imports_torch, job.children())) == 2)
+        job.process.kill()
+        job.wait()
+    assert not (recipe.parent / "run").exists()
+
+
+def test_a_save_that_a_signal_began_outlives_torchrun(recipe):
+    fault = Fault(recipe, 1, "stop_and_kill_node", "sampling", "--run.save-every", 0)
+    job = torchrun(2, *fault.program)
+    assert verdicts(job) == []
+    assert [path.name for path in (fault.folder / "checkpoints").iterdir()] == ["step-000002"]
 
 
 def test_a_long_tail_is_no_stall(recipe):
@@ -227,6 +255,4 @@ def test_two_ranks_on_one_card_stop_and_resume(recipe, folder, tmp_path):
     assert "2 on cuda" in job.output
     assert "resuming from step 2" in job.output
     run = tiny.Run(tmp_path / "run")
-    _, norms, change = plain_grpo.replay(run, folder)
-    assert [line["grad_norm"] for line in run.steps] == pytest.approx(norms, rel=3e-2)
-    assert tiny.error(run.change_from(folder), change) < 0.15
+    run.assert_follows(plain.replay(run, folder), folder, "cuda")

@@ -15,7 +15,9 @@ def plan(folder):
 
     def plan(gib, **system):
         machine = dict(ranks=8, shards=8, free_bytes=gib * 2**30, device_type="cuda", dtype=torch.bfloat16)
-        return make_plan(Config(system=SystemConfig(**system)), qwen_7b, longest=5000, episodes=256, **machine)
+        return make_plan(
+            Config(system=SystemConfig(**system)), {"policy": qwen_7b}, longest=5000, episodes=256, **machine
+        )
 
     return plan
 

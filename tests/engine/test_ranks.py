@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from tests import plain_grpo, tiny
+from tests import plain, tiny
 from tests.engine import audit
 from tests.jobs import torchrun, two_nodes
 
@@ -34,13 +34,26 @@ AUDITED = {
     f"audit-{gather}-{reduce}": (f"{SCHEDULES[f'{gather}-{reduce}-50']} --run.steps 2 --run.save-every 1", "record")
     for gather, reduce in itertools.product(["update", "block"], ["update", "micro_batch"])
 }
+LEAN = "--system.gather block --system.reduce micro_batch --system.micro-batch-tokens 30 --run.save-every 2"
+FAMILY = {  # with the phases that each adds
+    "ppo": (
+        f"{LEAN} --algorithm ppo --reward.model {{here}}/judge --critic.lr 1e-3 --optim.mini-batches 2 "
+        "--optim.ppo-epochs 2 --loss.kl-target 0.01 --loss.kl-horizon 12 --run.steps 2",
+        "rollout exchange reward_model reference critic policy critic_update refresh",
+    ),
+    "dapo": (f"--algorithm dapo {COMMON}", "rollout exchange reference refresh"),
+    "distill": ("--algorithm distill --model.teacher {here}/teacher", "rollout exchange teacher refresh"),
+    "sft": (f"{LEAN} {tiny.supervised('sft', '{here}')}", "data policy"),
+    "reward_model": (f"{LEAN} {tiny.supervised('reward_model', '{here}')} --data.tokens-per-step 1", "data policy"),
+}
+RECORDED = {name: (flags, "record") for name, (flags, _) in FAMILY.items()}
 ALL = {name: (flags, None) for name, flags in SCHEDULES.items()} | OTHERS
 HYBRID = {name: (f"{flags} --system.sharding hybrid", patch) for name, (flags, patch) in AUDITED.items()}
 RUNS = {
-    1: ALL | AUDITED,
+    1: ALL | AUDITED | RECORDED,
     2: {name: ALL[name] for name in [*SCHEDULES, "few"]},
-    3: ALL | AUDITED,
-    "2 nodes": HYBRID | {"few": ALL["few"]},
+    3: ALL | AUDITED | RECORDED,
+    "2 nodes": HYBRID | {"few": ALL["few"], "ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")},
 }
 WRONG_ON_RANK_1 = """
 import os
@@ -57,6 +70,8 @@ def launch(tmp_path_factory, folder):
     def launch(ranks):
         here = tmp_path_factory.mktemp("ranks")
         recipe = tiny.write_recipe(here, folder)
+        tiny.write_reward_model(here / "judge")
+        tiny.write_model(here / "teacher", "qwen3", head_dim=16)
         (here / "wrong.py").write_text(WRONG_ON_RANK_1)
         runs = [
             ([str(recipe), "--run.dir", str(here / name), *flags.replace("{here}", str(here)).split()], patch)
@@ -91,7 +106,7 @@ def test_a_prompt_on_two_ranks_has_different_completions(launch):
 def test_very_different_lengths_give_the_gradient_of_one_batch(launch, folder):
     run = tiny.Run(launch(3) / "skewed")
     assert {len(sample["completion_ids"]) for sample in run.samples} == {1, 20}
-    assert tiny.error(run.change_from(folder), plain_grpo.replay(run, folder)[2]) < 1e-3
+    assert tiny.error(run.change_from(folder), plain.replay(run, folder).change) < 1e-3
 
 
 def test_all_ranks_skip_an_update_that_is_not_finite_on_one(launch, folder):
@@ -118,7 +133,25 @@ def test_a_mistake_on_one_rank_stops_all_with_one_message(launch, name, message)
 @pytest.mark.parametrize("name", AUDITED)
 @pytest.mark.parametrize(("ranks", "count"), [(1, 1), (3, 3), ("2 nodes", 4)])
 def test_every_rank_issues_what_the_schedule_says(launch, ranks, count, name):
-    audit.assert_as_scheduled(tiny.Run(launch(ranks) / name), count)
+    audit.assert_as_scheduled(tiny.Run(launch(ranks) / name), count, FAMILY["dapo"][1].split())
+
+
+@pytest.mark.parametrize(("ranks", "count", "name"), [*((3, 3, name) for name in FAMILY), ("2 nodes", 4, "ppo")])
+def test_the_other_algorithms_equal_one_rank_and_keep_to_the_schedule(launch, folder, ranks, count, name):
+    several, one = (tiny.Run(launch(each) / name) for each in (ranks, 1))
+    several.assert_same(one, folder)
+    if name == "ppo":
+        assert tiny.error(several.critic_change_from(folder), one.critic_change_from(folder)) < 1e-3
+    audit.assert_as_scheduled(several, count, FAMILY[name][1].split())
+    audit.assert_as_scheduled(one, 1, FAMILY[name][1].split())
+
+
+@pytest.mark.parametrize("name", ["ppo", "sft", "reward_model"])
+def test_a_checkpoint_of_three_ranks_resumes_on_one(launch, folder, train, recipe, name):
+    recipe.write_text((launch(3) / name / "config.toml").read_text())
+    shutil.copytree(launch(3) / name, recipe.parent / "run")
+    flags = "--run.steps", 4, "--run.eval-every", len(tiny.Run(launch(3) / name).steps)
+    train(*flags).assert_same(train(*flags, name="unbroken"), folder)
 
 
 @pytest.mark.parametrize("name", [*HYBRID, "few"])

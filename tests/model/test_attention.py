@@ -44,7 +44,7 @@ def errors(folder, device, groups, shift_completions=False):
         batch.positions[batch.rows] += 1
     softmax = Softmax(0.7, range(len(tiny.WORDS)), tiny.VOCABULARY, device)
     attention = PackedAttention(batch.groups, device)
-    logprobs = model(batch.tokens, batch.positions, attention, batch.rows, batch.targets, softmax)
+    [logprobs] = model(batch.tokens, batch.positions, attention, batch.rows, batch.targets, softmax)
     logprobs.backward(upstream.to(device))
     gradient_errors = [
         tiny.error(weight.grad, reference.get_parameter(name).grad) for name, weight in model.named_parameters()

@@ -9,19 +9,26 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("chunks", [0.01, 2.3])
-def test_chunked_equals_plain(device, chunks):
+@pytest.mark.parametrize("with_entropy", [False, True])
+def test_chunked_equals_plain(device, chunks, with_entropy):
     torch.manual_seed(0)
     count, known = int(chunks * CHUNK_TOKENS[device.type]), 500
     hidden, weight = (torch.randn(rows, 32).to(device, tiny.dtype_on(device)).requires_grad_() for rows in (count, 512))
-    targets, upstream = torch.randint(known, (count,), device=device), torch.randn(count, device=device)
-    logprobs = token_logprobs(hidden, weight, targets, Softmax(0.7, range(known), 512, device))
-    logprobs.backward(upstream)
+    targets, upstream = (
+        torch.randint(known, (count,), device=device),
+        torch.randn(1 + with_entropy, count, device=device),
+    )
+    outputs = torch.stack(
+        token_logprobs(hidden, weight, targets, Softmax(0.7, range(known), 512, device, with_entropy))
+    )
+    outputs.backward(upstream)
 
     exact_hidden, exact_weight = (x.detach().double().requires_grad_() for x in (hidden, weight))
-    expected = (exact_hidden @ exact_weight[:known].T / 0.7).log_softmax(dim=-1)[range(count), targets]
+    distribution = torch.distributions.Categorical(logits=exact_hidden @ exact_weight[:known].T / 0.7)
+    expected = torch.stack([distribution.log_prob(targets), distribution.entropy()][: 1 + with_entropy])
     expected.backward(upstream.double())
 
-    assert tiny.error(logprobs, expected) < 1e-5  # logits are fp32 on every device
+    assert max(map(tiny.error, outputs, expected)) < 1e-5  # logits are fp32 on every device
     tolerance = {"cpu": 1e-5, "cuda": 1e-2}[device.type]
     assert tiny.error(hidden.grad, exact_hidden.grad) < tolerance
     assert tiny.error(weight.grad, exact_weight.grad) < tolerance
@@ -43,5 +50,5 @@ def test_no_tokens_by_vocabulary_tensor_is_whole(monkeypatch):
     hidden, weight = (torch.empty(rows, 64, device=meta, requires_grad=True) for rows in (tokens, vocabulary))
     targets = torch.empty(tokens, dtype=torch.long, device=meta)
     with Largest() as largest:
-        token_logprobs(hidden, weight, targets, Softmax(1.0, [0], vocabulary, meta)).sum().backward()
+        token_logprobs(hidden, weight, targets, Softmax(1.0, [0], vocabulary, meta, True))[0].sum().backward()
     assert vocabulary * 64 < largest.elements <= tokens * vocabulary / 4

@@ -61,7 +61,7 @@ def test_decoding_equals_training_and_transformers(tmp_path, device, family, cap
 
     batch = pack(episodes, device)
     inputs = batch.tokens, batch.positions, PackedAttention(batch.groups, device), batch.rows, batch.targets
-    training = tiny.load(folder, device)(*inputs, softmax_for(device, 0.7))
+    [training] = tiny.load(folder, device)(*inputs, softmax_for(device, 0.7))
     assert tiny.error(recorded(episodes), training) < TOLERANCE[device.type]
 
 

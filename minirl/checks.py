@@ -1,0 +1,105 @@
+"""Refuses settings that cannot work, as far as they alone tell."""
+
+import math
+
+from minirl.algorithms import GROUP_ADVANTAGES, is_supervised, model_settings
+from minirl.config import Config, flatten
+from minirl.errors import UserError
+
+# Every number must be finite and at least 0, but for these.
+_LEAST = {
+    "data.max_prompt_tokens": 1,
+    "data.max_tokens": 2,
+    "data.tokens_per_step": 1,
+    "rollout.prompts_per_step": 1,
+    "rollout.group_size": 1,
+    "rollout.max_new_tokens": 1,
+    "reward.weights": -math.inf,
+    "reward.model_weight": -math.inf,
+    "reward.workers": 1,
+    "loss.kl_horizon": 1,
+    "optim.mini_batches": 1,
+    "optim.ppo_epochs": 1,
+    "system.micro_batch_tokens": 1,
+    "system.decode_batch": 1,
+    "system.kv_pool_tokens": 1,
+}
+Rule = tuple[str, bool, str]  # a setting, whether it is acceptable, and what it must be
+
+
+def check(config: Config) -> None:
+    settings = flatten(config)
+    for name in ("model.path", "data.train"):
+        if not settings[name]:
+            raise UserError(f"{name} is not set. Give --{name}, or a recipe first, such as quickstart.")
+    rules: list[Rule] = []
+    for name, value in settings.items():
+        least = _LEAST.get(name, 0)
+        for number in value if isinstance(value, tuple) else [value]:
+            if not isinstance(number, str):
+                rules += [(name, abs(number) < math.inf, "finite"), (name, number >= least, f"at least {least}")]
+    for name, holds, rule in rules + _rules(config) + ([] if is_supervised(config) else _rl_rules(config)):
+        if not holds:
+            raise UserError(
+                f"{name} is {'not set' if settings[name] in ('', ()) else settings[name]}, but must be {rule}."
+            )
+
+
+def _rules(config: Config) -> list[Rule]:
+    data, run = config.data, config.run
+    evaluates = bool(data.eval or data.eval_fraction)
+    return [
+        ("data.eval_fraction", data.eval_fraction < 1, "below 1"),
+        ("data.eval_fraction", not (data.eval and data.eval_fraction), "0 when data.eval is set"),
+        ("optim.betas", max(config.optim.betas) < 1, "below 1"),
+        (
+            "run.keep_best",
+            not run.keep_best or (evaluates and run.keep_checkpoints > 0),
+            "0 unless data.eval or data.eval_fraction is set, and run.keep_checkpoints is above 0",
+        ),
+        ("system.stall_seconds", not 0 < config.system.stall_seconds < 3, "0 for off, or at least 3"),
+    ]
+
+
+def _rl_rules(config: Config) -> list[Rule]:
+    rollout, reward, loss, models = config.rollout, config.reward, config.loss, model_settings(config)
+    rewarded, grouped = bool(reward.functions or reward.model), rollout.group_size >= 2
+    return [
+        ("reward.functions", rewarded or "teacher" in models, "set, unless reward.model is"),
+        ("model.teacher", "teacher" not in models or bool(config.model.teacher), "the model to distil from"),
+        ("critic.path", "critic" not in models or bool(config.critic.path), "policy, reward_model or a path"),
+        (
+            "critic.path",
+            models.get("critic") != "reward.model" or bool(reward.model),
+            "policy or a path, unless reward.model is set",
+        ),
+        (
+            "rollout.group_size",
+            grouped or loss.advantage not in GROUP_ADVANTAGES,
+            f"at least 2: loss.advantage = {loss.advantage} compares a prompt's completions",
+        ),
+        (
+            "rollout.extra_rounds",
+            not rollout.extra_rounds or (grouped and rewarded),
+            "0 unless there is a reward and rollout.group_size is at least 2: every group would be replaced",
+        ),
+        (
+            "optim.mini_batches",
+            config.optim.mini_batches <= rollout.prompts_per_step,
+            f"at most rollout.prompts_per_step = {rollout.prompts_per_step}: a group is never divided",
+        ),
+        ("rollout.top_p", 0 < rollout.top_p <= 1, "above 0 and at most 1"),
+        ("rollout.temperature", not 0 < rollout.temperature < 1e-6, "0 for greedy, or at least 1e-6"),
+        ("reward.timeout_seconds", 0 < reward.timeout_seconds <= 1e6, "above 0 and at most 1,000,000"),
+        ("reward.weights", len(reward.weights) in (0, len(reward.functions)), "one for each function"),
+        ("loss.gamma", loss.gamma <= 1, "at most 1"),
+        ("loss.gae_lambda", loss.gae_lambda <= 1, "at most 1"),
+        ("loss.clip_low", loss.clip_low <= 1, "at most 1: it is a distance from 1"),
+        ("loss.dual_clip", loss.dual_clip == 0 or loss.dual_clip > 1, "0 for off, or above 1"),
+        ("loss.weight_cap", loss.weight_cap >= 1, "at least 1"),
+        (
+            "loss.kl_target",
+            not loss.kl_target or loss.kl_coef > 0,
+            "0 unless loss.kl_coef gives a weight to start from",
+        ),
+    ]

@@ -1,0 +1,47 @@
+"""Which tokens of a conversation are the assistant's, found without any knowledge of the chat template.
+
+A template may rewrite earlier turns, so the conversation is rendered once, whole, and each turn is
+looked for in that text: rendered again with a mark in the turn's place, it shows what surrounds the turn.
+"""
+
+import numpy as np
+
+from minirl.data.episode import common_length
+from minirl.data.messages import render
+from minirl.data.rows import Row
+from minirl.data.tokenizer import Encoding, Messages, Tokenizer
+
+_MARK = "f3a9c1e7b5d20846"
+Span = tuple[int, int]  # of characters
+
+
+def assistant_spans(row: Row, messages: Messages, text: str, tokenizer: Tokenizer) -> list[Span]:
+    """Where each turn lies in `text`, the rendered messages. A span ends before the end-of-turn token."""
+    spans = []
+    for number, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        marked = [*messages[:number], {"role": "assistant", "content": _MARK}, *messages[number + 1 :]]
+        before, found, after = render(row, marked, tokenizer, finished=True).partition(_MARK)
+        if not found or not text.endswith(after):
+            raise row.error(f"the chat template leaves no clear place for the assistant's message {number + 1}.")
+        # A turn starts where sampling would, which can be before its content: Qwen3 opens the reasoning itself.
+        opening = render(row, messages[:number], tokenizer) if number else before
+        start = next((len(part) for part in (opening, before) if text.startswith(part)), None)
+        spans.append((common_length([before, text]) if start is None else start, len(text) - len(after)))
+    return spans
+
+
+def mark_turns(text: str, encoding: Encoding, spans: list[Span], tokenizer: Tokenizer) -> tuple[np.ndarray, set[int]]:
+    """For each token, whether the assistant says it. Also gives the ids that closed its turns."""
+    said, closers = np.zeros(len(encoding.ids), bool), set()
+    for start, end in spans:
+        first, last = int(encoding.ends.searchsorted(start, "right")), int(encoding.starts.searchsorted(end))
+        for place in range(last, len(said)):
+            if (token := int(encoding.ids[place])) in tokenizer.special_ids:
+                closers.add(token)
+                last = place + 1
+            if last > place or text[encoding.starts[place] : encoding.ends[place]].strip():
+                break
+        said[first:last] = True
+    return said, closers

@@ -1,0 +1,91 @@
+"""Turns a step's episodes into metrics, samples and plain words."""
+
+import reprlib
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from minirl.data.episode import Episode, by_group
+from minirl.data.prompts import Prompt
+from minirl.data.tokenizer import Tokenizer
+from minirl.objectives.updates import is_flat
+from minirl.report.reporter import Metrics, Reporter
+from minirl.rollout.rewards import Rewards
+
+
+class EpisodeLog:
+    def __init__(self, reporter: Reporter, log_samples: int, tokenizer: Tokenizer, rewards: Rewards) -> None:
+        self._reporter, self._log_samples, self._tokenizer, self._rewards = reporter, log_samples, tokenizer, rewards
+        self._failures_shown: set[str] = set()
+
+    def training(
+        self, step: int, prompts: Sequence[Prompt], sampled: Sequence[Episode], trained: Sequence[Episode]
+    ) -> Metrics:
+        """Metrics are of all that was `sampled`, or replacing flat groups would distort them."""
+        flat_fraction = statistics.fmean(map(is_flat, by_group(trained)))
+        if self._reporter.speaks:
+            self._reporter.folder.log_samples(self._sample(step, episode) for episode in trained[: self._log_samples])
+            self._note_failures(sampled)
+            self._note_lack_of_signal(step, prompts, sampled, flat_fraction)
+        return _summarise(sampled) | {"flat_fraction": flat_fraction}
+
+    def evaluation(self, episodes: Sequence[Episode]) -> Metrics:
+        self._note_failures(episodes)
+        names = "reward", "completion_length", "reward_failures", "teacher_kl"
+        return {name: value for name, value in _summarise(episodes).items() if name in names}
+
+    def _sample(self, step: int, episode: Episode) -> dict[str, Any]:
+        return {
+            "step": step,
+            "group": episode.group,
+            "prompt": self._tokenizer.text(episode.prompt_ids),
+            "completion": self._tokenizer.completion_text(episode.completion_ids),
+            "reward": episode.reward,
+            "advantage": episode.advantage,
+            "finish": episode.finish,
+            "prompt_ids": episode.prompt_ids,
+            "completion_ids": episode.completion_ids,
+            "logprobs": episode.logprobs,
+        }
+
+    def _note_failures(self, episodes: Sequence[Episode]) -> None:
+        notes = self._reporter.notes
+        for name in dict.fromkeys(name for episode in episodes for name in episode.failures):
+            reasons = [episode.failures[name] for episode in episodes if name in episode.failures]
+            notes.append(f"{name} failed on {len(reasons)} of {len(episodes)} episodes, which have no reward.")
+            if name not in self._failures_shown:
+                self._failures_shown.add(name)
+                notes.append(f"Its first failure:\n{reasons[0]}")
+
+    def _note_lack_of_signal(
+        self, step: int, prompts: Sequence[Prompt], episodes: Sequence[Episode], flat_fraction: float
+    ) -> None:
+        notes = self._reporter.notes
+        if all(episode.advantage is None for episode in episodes):
+            notes.append("Nothing to learn from: no episode has a reward. The functions failed or gave None.")
+        elif flat_fraction == 1:
+            notes.append("Nothing to learn from: every group is flat, with the same reward for all its completions.")
+        if step == 1 and self._rewards.names and not any(episode.reward for episode in episodes):
+            notes.append("Every reward is 0 or missing. Check the functions against what they were given:")
+            brief = reprlib.Repr()
+            brief.maxstring, brief.maxlist = 2000, 12
+            for function, name in enumerate(self._rewards.names):
+                arguments = self._rewards.arguments(function, episodes[:1], prompts[0])
+                notes.append("\n".join([name, *(f"  {key} = {brief.repr(value)}" for key, value in arguments.items())]))
+
+
+def _summarise(episodes: Sequence[Episode]) -> Metrics:
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    tokens = sum(episode.length for episode in episodes)
+    metrics = {
+        "reward": statistics.mean(rewards) if rewards else None,
+        "entropy": sum(episode.entropy for episode in episodes) / tokens,
+        "completion_tokens": tokens,
+        "completion_length": tokens / len(episodes),
+        "truncated_fraction": statistics.fmean(episode.finish == "length" for episode in episodes),
+        "reward_failures": sum(bool(episode.failures) for episode in episodes),
+    }
+    if taught := [episode for episode in episodes if "teacher" in episode.per_token]:
+        gaps = [sum(episode.logprobs) - episode.per_token["teacher"].double().sum().item() for episode in taught]
+        metrics["teacher_kl"] = sum(gaps) / sum(episode.length for episode in taught)
+    return metrics

@@ -1,0 +1,56 @@
+"""Episodes as a reward model reads them: as text, in its own chat template and its own tokens.
+
+Each rank encodes its own episodes before the exchange. The model is sharded, so it runs after it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from minirl.data.episode import Episode, by_group, to_score
+from minirl.data.messages import prompt_in, render
+from minirl.data.prompts import Prompt
+from minirl.data.tokenizer import Tokenizer
+from minirl.errors import UserError
+from minirl.model.architecture import Architecture
+
+NAME = "reward.model"  # among an episode's failures
+
+
+class RewardModel:
+    def __init__(self, shape: Architecture, tokenizer: Tokenizer, policy_tokenizer: Tokenizer, weight: float) -> None:
+        self._shape, self._tokenizer, self._policy_tokenizer, self._weight = shape, tokenizer, policy_tokenizer, weight
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Its template may refuse what the policy's takes, such as a system message."""
+        for prompt in prompts:
+            try:
+                self._text(prompt, "An answer.")
+            except UserError as error:
+                raise UserError(f"{NAME}: {error}") from None
+
+    def encode(self, episodes: Sequence[Episode], prompts: Sequence[Prompt]) -> None:
+        """`prompts` is indexed by group."""
+        completion = self._policy_tokenizer.completion_text
+        texts = [self._text(prompts[episode.group], completion(episode.completion_ids)) for episode in episodes]
+        for episode, ids in zip(episodes, self._tokenizer.encode(texts), strict=True):
+            if len(ids) > (self._shape.window or math.inf):
+                episode.fail(NAME, f"Its {len(ids)} tokens outgrow the model's sliding_window of {self._shape.window}.")
+            elif max(ids) >= self._shape.vocabulary:
+                episode.fail(NAME, f"It has the token id {max(ids)}, but vocab_size is {self._shape.vocabulary}.")
+            else:
+                episode.reward_model_ids = self._tokenizer.up_to_scored_token(ids)
+
+    def add_scores(self, episodes: Sequence[Episode], score: Callable[[list[Episode]], None]) -> None:
+        """Given the episodes of all ranks, and a function that runs the model."""
+        groups = by_group(episode for episode in episodes if not episode.failures)
+        inputs = [each for group in groups for each in to_score(group[0].group, [e.reward_model_ids for e in group])]
+        score(inputs)
+        for episode, scored in zip((episode for group in groups for episode in group), inputs, strict=True):
+            if math.isfinite(value := scored.per_token["reward_model"].item()):
+                episode.reward = (episode.reward or 0.0) + self._weight * value
+            else:
+                episode.fail(NAME, f"Its score is {value}.")
+
+    def _text(self, prompt: Prompt, completion: str) -> str:
+        messages = [*prompt_in(prompt.row), {"role": "assistant", "content": completion}]
+        return render(prompt.row, messages, self._tokenizer, finished=True)

@@ -1,0 +1,102 @@
+"""What every kind of run does around its steps: build the models, evaluate, report, save, stop and export."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
+from minirl.engine.checkpoints import Checkpoints
+from minirl.engine.export import export
+from minirl.engine.learner import Learner
+from minirl.engine.optimizer import Optimizer
+from minirl.engine.ranks import Ranks
+from minirl.engine.sharded import ShardedModel
+from minirl.errors import SharedError, Stopped
+from minirl.job import Job
+from minirl.model.head import Softmax
+from minirl.progress import computing, progress
+from minirl.report.console import say
+from minirl.report.reporter import Metrics, Reporter
+
+
+class Run:
+    def __init__(self, job: Job[Any], ranks: Ranks) -> None:
+        """Loads the models, from the checkpoint if there is one."""
+        self._job, self._ranks = job, ranks
+        self.reporter = Reporter(job.folder, job.config.run.steps, ranks.is_first)
+        with progress.shown_by(computing()):
+            self.models = {
+                role: ShardedModel(role, source.shape, self._softmax(role), job.plan, ranks)
+                for role, source in job.sources.items()
+            }
+            self.learners = {role: self._learner(role) for role in self.models if role in UPDATE_PHASES}
+            optimizers = [learner.optimizer for learner in self.learners.values()]
+            self._checkpoints = Checkpoints(
+                job.folder, job.config.run, optimizers, job.description, job.data_hash, ranks
+            )
+            for role, model in self.models.items():
+                if not job.resumed or role not in self.learners:  # the reference is always the starting model
+                    model.load(job.weights[role], job.config.run.seed)
+            if job.resumed:
+                self._checkpoints.restore(job.resumed)
+
+    def present(self, *roles: Role) -> list[ShardedModel]:
+        """Those of these models that the run has."""
+        return [self.models[role] for role in roles if role in self.models]
+
+    def _softmax(self, role: Role) -> Softmax:
+        config, sources, device = self._job.config, self._job.sources, self._ranks.device
+        rows = sources[role].shape.vocabulary
+        if is_supervised(config):  # over ids that cannot be decoded too, since other samplers do not rule them out
+            return Softmax(1.0, range(rows), rows, device)
+        with_entropy = role == "policy" and config.loss.entropy_coef > 0
+        return Softmax(config.rollout.temperature, sources["policy"].token_ids, rows, device, with_entropy)
+
+    def _learner(self, role: Role) -> Learner:
+        config, critic = self._job.config, self._job.config.critic
+        optim, first_step = config.optim, 1 + critic.solo_steps * ("critic" in self.models)
+        if role == "critic":
+            optim, first_step = replace(optim, lr=critic.lr, warmup_steps=critic.warmup_steps), 1
+        return Learner(self.models[role], Optimizer(self.models[role], optim, range(first_step, config.run.steps + 1)))
+
+    def go(self, take_step: Callable[[int, Metrics], Metrics], evaluate: Callable[[int], Metrics]) -> None:
+        """`take_step` is also given the metrics of the step before. They are the only state that a loop may carry."""
+        job, checkpoints = self._job, self._checkpoints
+        metrics: Metrics = dict(job.resumed.metrics) if job.resumed else {"step": 0}
+        with progress.catching_stop_signals():
+            try:
+                self._conclude(metrics, evaluate)
+                for step in range(metrics["step"] + 1, job.config.run.steps + 1):
+                    metrics = {"step": step} | take_step(step, metrics)
+                    progress.state_is_whole = True
+                    self._conclude(metrics, evaluate)
+            except Stopped:
+                checkpoints.save_before_leaving(metrics)
+                raise
+            except SharedError:
+                if metrics["step"] and progress.state_is_whole:
+                    with contextlib.suppress(SharedError):  # the first error is the one to show
+                        checkpoints.save_before_leaving(metrics)
+                raise
+            checkpoints.finish()
+            export(self.models["policy"].module, job.folder.model, job.description, self._ranks)
+        if self._ranks.is_first:
+            say(f"The trained model is in {job.folder.model}")
+
+    def _conclude(self, metrics: Metrics, evaluate: Callable[[int], Metrics]) -> None:
+        run, step = self._job.config.run, metrics["step"]
+
+        def due(every: int) -> bool:
+            return step == run.steps or (every > 0 and step % every == 0)
+
+        evaluated = any(name.startswith("eval_") for name in metrics)  # as in a step that was resumed
+        if evaluates := bool(self._job.held_out.kept) and (step == 0 or due(run.eval_every)) and not evaluated:
+            progress.enter("evaluation", step)
+            metrics |= {f"eval_{name}": value for name, value in evaluate(step).items()}
+        progress.enter("report")
+        with self._ranks.together():
+            self.reporter.log_step(metrics)
+            self._checkpoints.check()
+        if step and (due(run.save_every) or (run.keep_best and evaluates)):
+            self._checkpoints.save(metrics)

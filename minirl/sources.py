@@ -1,0 +1,98 @@
+"""The models that a run starts from: found, and checked for their roles, from their small files alone."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minirl.algorithms import Role, model_settings
+from minirl.config import Config, flatten
+from minirl.data.tokenizer import Tokenizer
+from minirl.errors import UserError
+from minirl.model.architecture import Architecture
+from minirl.model.folder import Weights, locate
+
+
+@dataclass(frozen=True)
+class Source:
+    setting: str
+    path: str
+    folder: Path
+    stored: Architecture
+    shape: Architecture
+    """In this run, where a language model may get a scalar head."""
+    tokenizer: Tokenizer
+
+    def weights(self, show_progress: bool) -> Weights:
+        """Downloads them if need be, and checks their headers."""
+        return Weights(locate(self.setting, self.path, with_weights=True, show_progress=show_progress), self.stored)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Those that both the tokenizer and the model know."""
+        return [token for token in self.tokenizer.vocabulary.values() if token < self.shape.vocabulary]
+
+    def check_suits(self, device: torch.device, longest: int) -> None:
+        shape = self.shape
+        if shape.window is not None and longest > shape.window:
+            raise self.error(
+                f"has a sliding_window of {shape.window} tokens, which is not supported in longer sequences, and these "
+                f"can reach {longest}. Lower rollout.max_new_tokens, data.max_prompt_tokens or data.max_tokens."
+            )
+        if device.type == "cuda" and (shape.head_width % 8 or shape.head_width > 256):
+            raise self.error(f"has a head_dim of {shape.head_width}. Flash attention needs a multiple of 8, up to 256.")
+
+    def config_changes(self) -> dict[str, Any]:
+        """What `config.json` has to say of the model in this run, and does not yet."""
+        if self.shape.scalar == self.stored.scalar:
+            return {}
+        return {
+            "architectures": [f"{self.shape.family.capitalize()}ForSequenceClassification"],
+            "id2label": {"0": "LABEL_0"},
+            "label2id": {"LABEL_0": 0},
+            "pad_token_id": self.tokenizer.pad_id,
+        }
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"{self.setting}: {self.path} {problem}")
+
+
+def find_sources(config: Config, show_progress: bool) -> dict[Role, Source]:
+    @functools.cache
+    def read(setting: str) -> Source:
+        path = flatten(config)[setting]
+        folder = locate(setting, path, with_weights=False, show_progress=show_progress)
+        shape = Architecture.read(folder / "config.json")
+        return Source(setting, path, folder, shape, shape, Tokenizer(folder, classifier=shape.scalar))
+
+    sources: dict[Role, Source] = {}
+    for role, setting in model_settings(config).items():
+        source = read(setting)
+        scalar = role in ("critic", "reward_model") or config.algorithm == "reward_model"
+        if role == "reward_model" and not source.stored.scalar:
+            raise source.error(
+                "is a language model, and gives no score. Give a sequence classifier, "
+                'or train one from it with algorithm = "reward_model".'
+            )
+        if source.stored.scalar and not scalar:
+            raise source.error("is a sequence classifier, but a language model is needed there.")
+        if role in ("critic", "teacher"):
+            _check_vocabulary(role, source, sources["policy"])
+        sources[role] = replace(source, shape=replace(source.stored, scalar=scalar))
+    return sources
+
+
+def _check_vocabulary(role: Role, source: Source, policy: Source) -> None:
+    """These models read the policy's token ids. Their embedding tables may be padded differently."""
+    remedy = "Set critic.path to policy." if role == "critic" else "Choose a teacher from the same family."
+    ours, theirs = policy.tokenizer.vocabulary, source.tokenizer.vocabulary
+    if different := ours.items() ^ theirs.items():
+        token = min(different, key=lambda item: item[::-1])[0]
+        raise source.error(
+            f"has another vocabulary than model.path: {token!r} is {theirs.get(token, 'missing')} there, "
+            f"and {ours.get(token, 'missing')} in the policy. {remedy}"
+        )
+    if (needed := max(policy.token_ids) + 1) > source.shape.vocabulary:
+        raise source.error(f"has a vocab_size of {source.shape.vocabulary}, but the policy uses {needed}. {remedy}")

@@ -1,0 +1,38 @@
+"""The loop for SFT and reward models. All ranks hold the data, so there is nothing to exchange."""
+
+from minirl.config import Config
+from minirl.data.examples import Examples, as_episodes, load_conversations, load_pairs
+from minirl.engine.ranks import Ranks
+from minirl.job import Job, open_job
+from minirl.objectives.updates import LikelihoodLoss, PreferenceLoss
+from minirl.progress import progress
+from minirl.report.clock import Clock
+from minirl.report.reporter import Metrics
+from minirl.run import Run
+
+_LOADERS = {"sft": load_conversations, "reward_model": load_pairs}
+_OBJECTIVES: dict[str, type[LikelihoodLoss | PreferenceLoss]] = {"sft": LikelihoodLoss, "reward_model": PreferenceLoss}
+
+
+def train(config: Config, ranks: Ranks) -> None:
+    with open_job(config, ranks, _LOADERS[config.algorithm]) as job:
+        if job:
+            _loop(job, ranks)
+
+
+def _loop(job: Job[Examples], ranks: Ranks) -> None:
+    run = Run(job, ranks)
+    learner, objective = run.learners["policy"], _OBJECTIVES[job.config.algorithm]
+
+    def take_step(step: int, previous: Metrics) -> Metrics:
+        progress.enter("data", step)
+        clock = Clock(ranks.device)
+        examples = job.train.for_step(step, job.config.run.seed)
+        measured = learner.learn([objective(as_episodes(examples))], step)
+        counts = {"tokens": sum(example.tokens for example in examples), "epoch": step / job.train.steps_per_epoch}
+        return measured | counts | clock.metrics()
+
+    def evaluate(step: int) -> Metrics:
+        return learner.evaluate(objective(as_episodes(job.held_out.kept)))
+
+    run.go(take_step, evaluate)

@@ -1,0 +1,152 @@
+"""Whole runs of every RL algorithm, on one rank."""
+
+import shutil
+import statistics
+
+import pytest
+import torch
+
+from minirl import recipe as recipes
+from tests import plain, tiny
+
+SEVERAL = "--optim.mini-batches 2 --optim.ppo-epochs 2"
+PPO = "--algorithm ppo --critic.lr 1e-3"
+TOY = """--reward.functions {here}/reward.py:even_words --run.steps 20 --rollout.group-size 8 --rollout.max-new-tokens 8
+    --optim.lr 3e-3 --critic.lr 3e-3 --run.keep-checkpoints 0"""
+
+
+@pytest.fixture(scope="module")
+def others(tmp_path_factory):
+    """Models of other families and shapes. The stranger has its own token ids and template, and no padding id."""
+    path = tmp_path_factory.mktemp("others")
+    tiny.write_model(path / "teacher", "qwen3", spread=0.2, head_dim=16, vocab_size=44, num_hidden_layers=1)
+    tiny.write_reward_model(path / "judge")
+    words = tiny.SPECIALS + tiny.WORDS[:7:-1]
+    tiny.write_reward_model(path / "stranger", words=words, pad_token_id=None)
+    (path / "stranger" / "chat_template.jinja").write_text(
+        "{% for m in messages %}w9 {{ m.content }} <end> {% endfor %}"
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"--algorithm dr_grpo {SEVERAL} --loss.dual-clip 1.1 --optim.schedule linear",
+        f"--algorithm dapo {SEVERAL} --reward.functions {{here}}/reward.py:by_row",
+        f"--algorithm gspo {SEVERAL} --loss.clip-low 0.02 --loss.clip-high 0.03 --optim.warmup-steps 2",
+        f"--algorithm cispo {SEVERAL} --loss.weight-cap 1.1 --loss.entropy-coef 0.1 --rollout.temperature 0.8",
+        "--algorithm rloo --loss.kl-coef 0.1 --loss.kl-in reward --optim.schedule cosine --optim.warmup-steps 0.1",
+        "--algorithm reinforce_pp --rollout.group-size 1 --loss.gamma 0.9",
+        "--algorithm distill --model.teacher {others}/teacher --reward.functions --rollout.temperature 0.8",
+        f"{PPO} --critic.warmup-steps 2 --critic.solo-steps 1 --reward.functions {{here}}/reward.py:by_row",
+        f"{PPO} --critic.path {{others}}/teacher --loss.truncated drop --loss.kl-in loss",
+        f"""{PPO} {SEVERAL} --reward.model {{others}}/judge --critic.path reward_model --critic.value-clip 0.05
+            --reward.whiten true --reward.truncation-penalty 0.5 --loss.gae-lambda 0.9 --loss.gamma 0.95
+            --loss.kl-coef 0.2 --loss.kl-target 0.005 --loss.kl-horizon 24 --system.micro-batch-tokens 40""",
+    ],
+    ids=lambda flags: flags.split()[1],
+)
+def test_a_run_equals_the_plain_loop_on_transformers(train, folder, others, tmp_path, flags):
+    run = train(*flags.format(here=tmp_path, others=others).split())
+    replayed = plain.replay(run, folder)
+    run.assert_follows(replayed, folder)
+    assert any(line.get("clip_fraction") for line in run.steps) == (SEVERAL in flags)
+    if PPO in flags:
+        config = recipes.read(run.path / "config.toml")
+        start = {"policy": folder, "reward_model": others / "judge"}.get(config.critic.path, others / "teacher")
+        assert tiny.error(run.critic_change_from(start), replayed.critic_change) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{PPO} --optim.ppo-epochs 2 --optim.lr 2e-4 --reward.model {{others}}/judge --system.gather block",
+        "--algorithm gspo --loss.entropy-coef 0.1",
+        "--algorithm distill --model.teacher {others}/teacher",
+    ],
+    ids=lambda flags: flags.split()[1],
+)
+def test_a_run_on_the_gpu_equals_the_plain_loop_on_transformers(train, folder, others, flags):
+    torch.compiler.reset()
+    run = train(*flags.format(others=others).split(), "--run.export-dtype", "float32", device="cuda")
+    replayed = plain.replay(run, folder)
+    run.assert_follows(replayed, folder, "cuda")
+    if PPO in flags:
+        assert tiny.error(run.critic_change_from(folder), replayed.critic_change) < tiny.CHANGE_TOLERANCE["cuda"]
+
+
+@pytest.mark.parametrize("algorithm", ["dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo"])
+def test_a_toy_reward_is_learned(train, tmp_path, algorithm):
+    run = train("--algorithm", algorithm, *TOY.format(here=tmp_path).split())
+    assert run.steps[0]["reward"] < 0.5
+    assert statistics.mean(line["reward"] for line in run.steps[-3:]) > 0.85
+
+
+def test_a_critic_learns_what_to_expect(train, tmp_path):
+    (tmp_path / "reward.py").write_text("def even(completion, kind): return float(kind == 'varied')")
+    run = train(*f"{PPO} --critic.lr 3e-3 --critic.solo-steps 99 --run.steps 20 --rollout.prompts-per-step 10".split())
+    assert run.steps[0]["explained_variance"] < 0.1
+    assert run.steps[-1]["explained_variance"] > 0.8
+    assert {line["loss"] for line in run.steps} == {None}
+
+
+def test_a_student_learns_the_toy_task_from_a_teacher_that_has(train, tmp_path):
+    flags = TOY.format(here=tmp_path).split()
+    teacher = train(*flags, name="teacher").path / "model"
+    run = train("--algorithm", "distill", "--model.teacher", teacher, *flags, "--reward.weights", -1)
+    assert run.steps[-1]["reward"] < -0.85 < -0.5 < run.steps[0]["reward"]  # the reward is only logged
+    assert run.steps[-1]["teacher_kl"] < run.steps[0]["teacher_kl"] / 2
+    assert run.steps[-1]["eval_teacher_kl"] < run.metrics[0]["eval_teacher_kl"] / 2
+
+
+@pytest.mark.parametrize(("name", "functions"), [("judge", []), ("stranger", ["reward.py:even"])])
+def test_a_reward_model_scores_as_in_transformers(train, others, tmp_path, monkeypatch, device, name, functions):
+    monkeypatch.chdir(tmp_path)
+    flags = "--reward.model", others / name, "--reward.model-weight", -2, "--reward.functions", *functions
+    run, model = train(*flags, "--system.micro-batch-tokens", 50, device=device), plain.load_scalar_model(others / name)
+    expected = []
+    for sample in run.samples:
+        prompt, ids = " ".join(sample["prompt"].split()[2:-2]), sample["completion_ids"]
+        even = sum(token % 2 == 0 for token in ids) / len(ids)
+        expected.append(
+            -2 * plain.score(model, others / name, prompt, sample["completion"]).item() + even * len(functions)
+        )
+    assert tiny.error([sample["reward"] for sample in run.samples], expected) < {"cpu": 1e-5, "cuda": 3e-2}[device.type]
+
+
+def test_what_a_reward_model_cannot_read_is_left_out_or_refused(train, others, tmp_path, capsys):
+    judge = tiny.write_model(
+        tmp_path / "judge", "mistral", head="SequenceClassification", num_labels=1, sliding_window=25
+    )
+    run = train("--reward.model", judge)
+    assert {sample["reward"] is None for sample in run.samples} == {True, False}
+    assert "outgrow the model's sliding_window of 25" in capsys.readouterr().out
+
+    judge = shutil.copytree(others / "judge", tmp_path / "fussy")
+    (judge / "chat_template.jinja").write_text("{{ raise_exception('No system message') }}")
+    with pytest.raises(SystemExit, match="1"):
+        train("--reward.model", judge, name="fussy")
+    assert f"reward.model: {tmp_path}/train.jsonl, line 1: " in capsys.readouterr().err
+
+
+def test_dynamic_sampling_replaces_flat_groups_with_the_next_prompts(train, tmp_path):
+    flags = "--reward.functions", f"{tmp_path}/reward.py:by_row"
+    run, plain_run = train("--algorithm", "dapo", *flags), train(*flags, "--run.steps", 1, name="plain")
+    assert plain_run.steps[0]["flat_fraction"] > 0
+    for line in run.steps:
+        groups = {}
+        for sample in (sample for sample in run.samples if sample["step"] == line["step"]):
+            groups.setdefault(sample["group"], set()).add(sample["reward"])
+        assert [len(rewards) > 1 for rewards in groups.values()] == [True] * 4
+    first = [sample["completion_ids"] for sample in run.samples if sample["step"] == 1 and sample["group"] < 4]
+    assert first == [sample["completion_ids"] for sample in plain_run.samples if sample["advantage"]]
+    assert run.steps[-1]["prompts_drawn"] > 3 * 4
+
+
+def test_dynamic_sampling_is_bounded(train, tmp_path):
+    (tmp_path / "reward.py").write_text("def even(completion): return 1")
+    run = train("--algorithm", "dapo", "--rollout.extra-rounds", 2)
+    assert [line["prompts_drawn"] for line in run.steps] == [12, 24, 36]
+    assert len(run.samples) == 3 * 4 * 3
