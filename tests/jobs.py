@@ -11,6 +11,8 @@ import time
 import uuid
 from pathlib import Path
 
+from tests import forking
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -22,13 +24,18 @@ def wait_until(condition, seconds=120):
 
 
 class Job:
-    def __init__(self, *arguments, gpu=False):
+    def __init__(self, *arguments, gpu=False, fresh=False):
+        """`fresh` starts each process as a new interpreter, exactly as a user's are."""
         self._mark = f"MINIRL_TEST_JOB={uuid.uuid4().hex}"
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lives as long as the job)
         environment = os.environ | dict([self._mark.split("=")]) | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
         environment |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
-        command = [sys.executable, "-m", "torch.distributed.run", *map(str, arguments)]
-        self.process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=self._log, stderr=self._log)
+        arguments = list(map(str, arguments))
+        if gpu or fresh:
+            command = [sys.executable, "-m", "torch.distributed.run", *arguments]
+            self.process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=self._log, stderr=self._log)
+        else:
+            self.process = forking.Torchrun(arguments, ROOT, environment, self._log.name)
 
     @property
     def output(self):
@@ -41,10 +48,13 @@ class Job:
     def processes(self):
         """All that this job started and that still run, whoever their parent is now."""
         found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
-            with contextlib.suppress(OSError):
-                if self._mark.encode() in path.read_bytes():
-                    found.append(int(path.parent.name))
+        for path in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):  # a fork shows its parent's environment, but it writes to our log
+                if (
+                    self._mark.encode() in (path / "environ").read_bytes()
+                    or os.readlink(path / "fd/2") == self._log.name
+                ):
+                    found.append(int(path.name))
         return found
 
     def children(self):
@@ -68,12 +78,12 @@ class Job:
             print(self.output)
 
 
-def start(ranks, *arguments, gpu=False):
-    return Job("--standalone", f"--nproc-per-node={ranks}", *arguments, gpu=gpu)
+def start(ranks, *arguments, **options):
+    return Job("--standalone", f"--nproc-per-node={ranks}", *arguments, **options)
 
 
-def torchrun(ranks, *arguments, gpu=False):
-    with start(ranks, *arguments, gpu=gpu) as job:
+def torchrun(ranks, *arguments, **options):
+    with start(ranks, *arguments, **options) as job:
         return job.wait()
 
 

@@ -140,7 +140,7 @@ def imports_torch(pid):
 
 
 def test_ranks_end_when_torchrun_is_killed_while_they_import_torch(recipe):
-    with start(2, "train.py", recipe, "--run.dir", recipe.parent / "run") as job:
+    with start(2, "train.py", recipe, "--run.dir", recipe.parent / "run", fresh=True) as job:
         wait_until(lambda: sum(map(imports_torch, job.children())) == 2)
         job.process.kill()
         job.wait()
@@ -180,7 +180,7 @@ def test_a_signal_saves_in_the_middle_of_a_long_rollout(recipe, train, capsys, n
 
 def test_restarts_carry_a_job_through_a_lost_rank_to_the_same_bits(recipe, folder, tmp_path):
     fault = Fault(recipe, 1, "kill", "backward")
-    job = torchrun(2, "--max-restarts=1", *fault.program)
+    job = torchrun(2, "--max-restarts=1", *fault.program, fresh=True)
     assert job.code == 0, job.output
     assert verdicts(job) == ["rank 1 died in update at step 3"]
     assert "resuming from step" in job.output

@@ -80,7 +80,8 @@ def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather
     with wire:
         rl.train(recipes.parse(flags.split()), ranks)
 
-    blocks, passes = tiny.shape_of(folder).blocks, sum(micro_batches)
+    blocks, passes = tiny.shape_of(folder).blocks, sum(micro_batches[::2])
+    assert micro_batches[::2] == micro_batches[1::2]  # the reference's, and the update's
     units = blocks + 1
     for_sampler, for_export = (STEPS + 1) * units, len(tiny.weights_of(folder))
     for_policy_and_reference = 2 * STEPS * units if gather == "update" else 2 * STEPS + 3 * passes * blocks
