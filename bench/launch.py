@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from workload import WORKLOADS
+from workload import WORKLOADS, write_reward_model
 
 BENCH = Path(__file__).resolve().parent
 
@@ -32,6 +32,13 @@ def settings(name: str, root: Path, steps: int) -> list[str]:
         "run.keep-checkpoints": 0,
     }
     return [f"--{key}={value}" for key, value in values.items()]
+
+
+def as_ppo(name: str, root: Path) -> list[str]:
+    """Flags to follow `settings`: a critic, a reward model and a reference, each as large as the policy."""
+    if not (folder := root.resolve() / name / "reward-model").exists():
+        write_reward_model(folder.parent)
+    return ["--algorithm=ppo", f"--reward.model={folder}", "--loss.kl-coef=0.01"]
 
 
 def command(flags: list[str], ranks: int, restarts: int = 0) -> list[str]:
