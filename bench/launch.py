@@ -17,20 +17,20 @@ def settings(name: str, root: Path, steps: int) -> list[str]:
     workload, folder = WORKLOADS[name], root.resolve() / name
     if not (folder / "train.jsonl").exists():  # in a process of its own, which gives the card's memory back
         subprocess.run([sys.executable, BENCH / "workload.py", name, folder], check=True)
-    values = {
-        "model.path": folder / "model",
-        "data.train": folder / "train.jsonl",
-        "data.max-prompt-tokens": workload.prompt_tokens[1],
-        "data.long-prompts": "refuse",
-        "rollout.prompts-per-step": workload.prompts_per_step,
-        "rollout.group-size": workload.group_size,
-        "rollout.max-new-tokens": workload.max_completion,
-        "reward.functions": f"{BENCH / 'reward.py'}:parity_reward",
-        "loss.kl-coef": workload.kl_coef,
-        "optim.lr": 1e-6,
-        "run.steps": steps,
-        "run.keep-checkpoints": 0,
-    }
+    values = {"model.path": folder / "model", "data.train": folder / "train.jsonl", "optim.lr": 1e-6}
+    values |= {"run.steps": steps, "run.keep-checkpoints": 0}
+    if name == "sft":
+        values |= {"algorithm": "sft", "data.tokens-per-step": 32768}
+    else:
+        values |= {
+            "data.max-prompt-tokens": workload.prompt_tokens[1],
+            "data.long-prompts": "refuse",
+            "rollout.prompts-per-step": workload.prompts_per_step,
+            "rollout.group-size": workload.group_size,
+            "rollout.max-new-tokens": workload.max_completion,
+            "reward.functions": f"{BENCH / 'reward.py'}:parity_reward",
+            "loss.kl-coef": workload.kl_coef,
+        }
     return [f"--{key}={value}" for key, value in values.items()]
 
 

@@ -27,9 +27,10 @@ _LEAST = {
 Rule = tuple[str, bool, str]  # a setting, whether it is acceptable, and what it must be
 
 
-def check(config: Config) -> None:
+def check(config: Config, reads_data: bool) -> None:
+    """A plan or a trial reads no data, and calls no reward function."""
     settings = flatten(config)
-    for name in ("model.path", "data.train"):
+    for name in ("model.path", "data.train")[: 1 + reads_data]:
         if not settings[name]:
             raise UserError(f"{name} is not set. Give --{name}, or a recipe first, such as quickstart.")
     rules: list[Rule] = []
@@ -38,7 +39,7 @@ def check(config: Config) -> None:
         for number in value if isinstance(value, tuple) else [value]:
             if not isinstance(number, str):
                 rules += [(name, abs(number) < math.inf, "finite"), (name, number >= least, f"at least {least}")]
-    for name, holds, rule in rules + _rules(config) + ([] if is_supervised(config) else _rl_rules(config)):
+    for name, holds, rule in rules + _rules(config) + ([] if is_supervised(config) else _rl_rules(config, reads_data)):
         if not holds:
             raise UserError(
                 f"{name} is {'not set' if settings[name] in ('', ()) else settings[name]}, but must be {rule}."
@@ -61,9 +62,9 @@ def _rules(config: Config) -> list[Rule]:
     ]
 
 
-def _rl_rules(config: Config) -> list[Rule]:
+def _rl_rules(config: Config, reads_data: bool) -> list[Rule]:
     rollout, reward, loss, models = config.rollout, config.reward, config.loss, model_settings(config)
-    rewarded, grouped = bool(reward.functions or reward.model), rollout.group_size >= 2
+    rewarded, grouped = bool(reward.functions or reward.model) or not reads_data, rollout.group_size >= 2
     return [
         ("reward.functions", rewarded or "teacher" in models, "set, unless reward.model is"),
         ("model.teacher", "teacher" not in models or bool(config.model.teacher), "the model to distil from"),

@@ -1,8 +1,11 @@
 """The commands. torch is imported late, so that `--help` does not wait for it."""
 
+import argparse
 import functools
 import gc
 import importlib
+import json
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -19,13 +22,14 @@ from minirl.report.console import say
 
 _USAGE = """\
 usage: minirl train [RECIPE] [--section.key VALUE ...]
+       minirl plan [RECIPE] [--section.key VALUE ...] --gpus N --gpu-memory-gib G [--json]
        minirl export RUN_DIR [--step N] [--output FOLDER] [--dtype DTYPE]
 
 Each command has a --help. For several ranks: torchrun --nproc-per-node N -m minirl train"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands: dict[str, Callable[[list[str]], None]] = {"train": _train, "export": _export}
+    commands: dict[str, Callable[[list[str]], None]] = {"train": _train, "plan": _plan, "export": _export}
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
@@ -86,6 +90,9 @@ def _train(arguments: list[str]) -> None:
 def _import_torch() -> None:
     # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # On a card, one block of memory that grows leaves far fewer gaps than many of fixed size.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     # torch makes a great many lasting objects. Scanning them slows the start, the exit and the odd step.
     gc.disable()
     importlib.import_module("torch._dynamo")
@@ -94,13 +101,52 @@ def _import_torch() -> None:
     gc.enable()
 
 
+def _plan(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "minirl plan [RECIPE] [--section.key VALUE ...]",
+        description="Say whether a run fits, and with which settings. It reads config.json, and needs no GPU.",
+        epilog="The recipe and the settings are those of minirl train. It exits with 1 if the run cannot fit.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--gpus", type=_positive(int), default=1, metavar="N", help="over all nodes (default: 1)")
+    parser.add_argument("--gpu-memory-gib", type=_positive(float), default=80, metavar="G", help="(default: 80)")
+    parser.add_argument("--gpus-per-node", type=_positive(int), default=8, metavar="N", help="(default: 8)")
+    parser.add_argument(
+        "--host-memory-gib", type=_positive(float), default=math.inf, metavar="G", help="of a node (default: enough)"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    cards, settings = parser.parse_known_args(arguments)
+    config = recipe.parse(settings, "plan")
+
+    from minirl.engine import planner
+    from minirl.engine.plan import Machine, Setup
+    from minirl.report import plans
+    from minirl.sources import find_shapes
+
+    machine = Machine.described(cards.gpus, cards.gpus_per_node, cards.gpu_memory_gib, cards.host_memory_gib)
+    setup = Setup.at_the_limits(config, find_shapes(config, sys.stderr.isatty()), machine)
+    plan = planner.make_plan(setup)
+    say(json.dumps(plans.as_json(setup, plan)) if cards.json else plans.whole(setup, plan))
+    if not planner.fits(setup, plan):
+        sys.exit(1)
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:  # argparse names the function in its message
+        if not 0 < (number := kind(text)) < 1e9:
+            raise ValueError
+        return number
+
+    return positive_number
+
+
 def _export(arguments: list[str]) -> None:
     def export(
         run_dir: Path,
         /,
         step: Literal["last", "best"] | int = "last",
         output: Path | None = None,
-        dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+        dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     ) -> None:
         """Write one of a run's checkpoints as a Hugging Face folder.
 

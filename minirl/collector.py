@@ -25,10 +25,11 @@ class Collector:
         assert job.rewards
         self.rewards, self._job, self._models, self._ranks = job.rewards, job, models, ranks
         plan, policy = job.plan, models["policy"]
-        capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens, job.longest)
+        capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens, job.setup.longest)
         with progress.shown_by(computing()):
+            end_ids = [] if job.config.run.trial_steps else job.tokenizer.end_ids
             self._sampler = Sampler(
-                policy.shape, job.config.rollout, policy.softmax, job.tokenizer.end_ids, capacity, ranks.dtype
+                policy.shape, job.config.rollout, policy.softmax, end_ids, capacity, plan.torch_dtype
             )
             ranks.meet()  # loading and compiling take each rank its own time
         self.refresh()
@@ -36,6 +37,11 @@ class Collector:
     def refresh(self) -> None:
         """Give the sampler the policy's weights."""
         self._sampler.load(self._models["policy"].whole_weights())
+
+    def make_room(self) -> None:
+        """Free the sampler's memory until the next `refresh`, if the plan needs it."""
+        if self._job.plan.sampler_memory == "release":
+            self._sampler.release()
 
     def for_training(self, step: int, drawn: int) -> tuple[list[Prompt], list[Episode], list[Episode]]:
         """The prompts that follow the first `drawn`, all the episodes sampled for them, and those to train on.

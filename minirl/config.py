@@ -11,6 +11,10 @@ Auto = Literal["auto"]
 Gather = Literal["update", "block"]
 Reduce = Literal["update", "micro_batch"]
 Sharding = Literal["full", "hybrid"]
+Dtype = Literal["float32", "bfloat16", "float16"]
+Kernels = Literal["flash", "portable"]
+Place = Literal["card", "host"]
+Tenure = Literal["keep", "release"]
 Algorithm = Literal[
     "grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "distill", "sft", "reward_model"
 ]
@@ -146,7 +150,7 @@ class CriticConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig:
-    """AdamW, with fp32 weights and state."""
+    """AdamW, over fp32 weights."""
 
     lr: float = 1e-6
     """The learning rate, at its highest."""
@@ -164,6 +168,8 @@ class OptimConfig:
     """Applies to matrices, not to biases or norms."""
     max_grad_norm: float = 1.0
     """A longer gradient is scaled down to this norm. 0 is off."""
+    state: Literal["float32", "8bit"] = "float32"
+    """How Adam's two moments are stored. 8 bits take a quarter of the memory, and change the updates a little."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,8 +194,10 @@ class RunConfig:
     """How many with the best evaluation to keep as well. Above 0, each evaluation saves one."""
     log_samples: int = 32
     """Episodes written to `samples.jsonl` in each step."""
-    export_dtype: Auto | Literal["float32", "bfloat16"] = "auto"
+    export_dtype: Auto | Dtype = "auto"
     """The dtype of `model/`. By default the one that the run computed in."""
+    trial_steps: int = 0
+    """Above 0, only take this many steps at maximum lengths, with random weights and made-up rows, and save nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +206,10 @@ class SystemConfig:
 
     sharding: Sharding = "full"
     """Shard over all ranks, or (hybrid) within each node, with a replica on every node."""
+    dtype: Auto | Dtype = "auto"
+    """Of the arithmetic. By default bf16 on a card, fp16 with loss scaling on one that lacks it, and fp32 on a CPU."""
+    attention: Auto | Kernels = "auto"
+    """Flash attention with compiled code and CUDA graphs, or plain operators that run on any card."""
     gather: Auto | Gather = "auto"
     """Gather each block's weights once for an update, or around each use to save memory."""
     reduce: Auto | Reduce = "auto"
@@ -210,6 +222,14 @@ class SystemConfig:
     """The most sequences that a rank decodes at once."""
     kv_pool_tokens: Auto | int = "auto"
     """The size of each rank's KV pool."""
+    sampler_memory: Auto | Tenure = "auto"
+    """Whether the sampler keeps its weights and its KV pool while the models score and learn."""
+    optimizer_state: Auto | Place = "auto"
+    """Where Adam's moments stay. From the host they stream through the card in each update."""
+    frozen_models: Auto | Place = "auto"
+    """Where the reference, the reward model and the teacher stay between their passes."""
+    memory_limit_gib: float = 0.0
+    """The most memory that torch may reserve on each card. 0 means all that is free."""
     stall_seconds: float = 120.0
     """End the job, and name the cause, after this long without progress. 0 is off, for debuggers."""
 

@@ -10,21 +10,24 @@ from typing import Generic, TypeVar
 
 import torch
 
+from minirl import memory, trial
 from minirl.algorithms import Role
 from minirl.config import Config, DataConfig, flatten, override
 from minirl.data.examples import Examples
 from minirl.data.prompts import Prompts
 from minirl.data.rows import Row, hold_out, read_files
 from minirl.data.tokenizer import Tokenizer
-from minirl.engine import schedule
+from minirl.engine import planner, schedule
 from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.checkpoints import newest_whole
 from minirl.engine.claim import claim
-from minirl.engine.plan import Plan, make_plan
+from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
 from minirl.errors import UserError
+from minirl.model.compiling import portable_kernels
 from minirl.model.folder import Description, Weights
 from minirl.progress import computing, progress
+from minirl.report import plans
 from minirl.report.console import say
 from minirl.report.introduction import introduction
 from minirl.report.run_folder import RunFolder
@@ -41,14 +44,14 @@ class Job(Generic[Data]):
     config: Config
     sources: dict[Role, Source]
     weights: dict[Role, Weights]
+    """Empty in a trial."""
     description: Description
     """Of the model that the run will export."""
     train: Data
     held_out: Data
     data_hash: int
-    longest: int
-    """The most tokens that a sequence can have, its prompt included."""
     rewards: Rewards | None
+    setup: Setup
     plan: Plan
     folder: RunFolder
     resumed: Manifest | None = None
@@ -62,24 +65,41 @@ class Job(Generic[Data]):
 def open_job(config: Config, ranks: Ranks, load: Loader[Data]) -> Iterator[Job[Data] | None]:
     """Holds the run folder and the reward workers. Gives None if the run has already finished."""
     ranks.require_same(flatten(config))
-    folder, length = RunFolder(Path(config.run.dir)), "epochs" if config.run.epochs else "steps"
-    with ranks.together():
-        finished = folder.check(config) if ranks.is_first else None
-    if (finished := ranks.gather(finished)[0]) and getattr(finished, length) == getattr(config.run, length):
-        if ranks.is_first:
-            say(f"This run has already finished, and its model is in {folder.model}")
-            say(f"To go on, raise --run.{length}. To start anew, give another --run.dir.")
+    if not config.run.trial_steps and _has_finished(config, ranks):
         yield None
         return
     with contextlib.ExitStack() as stack:
         with progress.shown_by(computing()):
-            job = _read_inputs(config, load, folder, ranks, stack)
-            stack.enter_context(claim(folder, ranks))
-            job = replace(job, resumed=newest_whole(CheckpointFolder(folder.checkpoints), ranks))
+            if config.run.trial_steps:
+                with ranks.together():
+                    config = stack.enter_context(trial.stand_ins(config))
+            job = _read_inputs(config, load, RunFolder(Path(config.run.dir)), ranks, stack)
+            if not config.run.trial_steps:
+                stack.enter_context(claim(job.folder, ranks))
+                job = replace(job, resumed=newest_whole(CheckpointFolder(job.folder.checkpoints), ranks))
             with ranks.together():
                 if ranks.is_first:
-                    _begin(job, ranks)
-        yield job
+                    _begin(job)
+        memory.cap(ranks.device, config.system.memory_limit_gib)
+        if job.plan.attention == "portable" and ranks.device.type == "cuda":
+            stack.enter_context(portable_kernels())
+        try:
+            yield job
+        except torch.OutOfMemoryError as error:
+            error.add_note(plans.out_of_memory(job.setup, job.plan, ranks.device))
+            raise
+
+
+def _has_finished(config: Config, ranks: Ranks) -> bool:
+    folder, length = RunFolder(Path(config.run.dir)), "epochs" if config.run.epochs else "steps"
+    with ranks.together():
+        finished = folder.check(config) if ranks.is_first else None
+    if not (finished := ranks.gather(finished)[0]) or getattr(finished, length) != getattr(config.run, length):
+        return False
+    if ranks.is_first:
+        say(f"This run has already finished, and its model is in {folder.model}")
+        say(f"To go on, raise --run.{length}. To start anew, give another --run.dir.")
+    return True
 
 
 def _read_inputs(
@@ -88,51 +108,43 @@ def _read_inputs(
     watched = ranks.is_first and sys.stderr.isatty()
     with ranks.together():
         ranks.check_devices()
-        shards = ranks.shards(config.system.sharding)
+        ranks.shards(config.system.sharding)  # refuses nodes that cannot be sharded so
         sources = find_sources(config, watched)
-        policy, rewards = sources["policy"], None
+        policy, rewards, step_tokens = sources["policy"], None, 0
         train, held_out = _read_data(config, load, policy)
-        longest, end_ids = max(train.longest, held_out.longest), list(policy.tokenizer.end_ids)
+        end_ids = list(policy.tokenizer.end_ids)
         if isinstance(train, Prompts):
-            longest += config.rollout.max_new_tokens
             steps_per_epoch = len(train.kept) / config.rollout.prompts_per_step
             rewards = _start_rewards(config, sources, train, held_out)
             stack.callback(rewards.close)
         else:
-            steps_per_epoch = train.steps_per_epoch
+            steps_per_epoch, step_tokens = train.steps_per_epoch, train.most_step_tokens
             end_ids += sorted(train.end_ids - set(end_ids))
-        for role, source in sources.items():
-            source.check_suits(ranks.device, 0 if role == "reward_model" else longest)
-        weights = {role: source.weights(watched) for role, source in sources.items()}
     if config.run.epochs:
         config = override(config, {"run.steps": math.ceil(round(config.run.epochs * steps_per_epoch, 9))})
 
     shapes, data_hash = {role: source.shape for role, source in sources.items()}, train.hash()
+    setup = Setup(config, shapes, ranks.machine(), max(train.longest, held_out.longest), step_tokens)
     facts = {
         "the hash of data.train": data_hash,
         "the hash of data.eval": held_out.hash(),
-        "the longest episode": longest,
+        "the longest episode": setup.longest,
+        "the largest step": step_tokens,
     }
     facts |= {f"the {role}'s {name}": value for role in shapes for name, value in asdict(shapes[role]).items()}
     sizes = [len(data.kept) for data in (train, held_out)]
     ranks.require_same(facts | {"the rows kept": sizes, "torch": str(torch.__version__)})
 
-    free_bytes = min(ranks.gather(ranks.free_bytes()))
     with ranks.together():
-        plan = make_plan(
-            config,
-            shapes,
-            longest=longest,
-            episodes=max(config.rollout.prompts_per_step * config.rollout.group_size, len(held_out.kept)),
-            ranks=ranks.count,
-            shards=shards,
-            free_bytes=free_bytes,
-            device_type=ranks.device.type,
-            dtype=ranks.dtype,
-        )
-    dtype = ranks.dtype if config.run.export_dtype == "auto" else getattr(torch, config.run.export_dtype)
+        for role, source in sources.items():
+            source.check_window(0 if role == "reward_model" else setup.longest)
+        if not planner.fits(setup, plan := planner.make_plan(setup)):
+            raise UserError(plans.refusal(setup, plan))
+        weights = {role: source.weights(watched) for role, source in sources.items() if not config.run.trial_steps}
+    ranks.require_same(asdict(plan))
+    dtype = getattr(torch, plan.dtype if config.run.export_dtype == "auto" else config.run.export_dtype)
     description = Description(policy.folder, policy.config_changes(), end_ids, dtype)
-    return Job(config, sources, weights, description, train, held_out, data_hash, longest, rewards, plan, folder)
+    return Job(config, sources, weights, description, train, held_out, data_hash, rewards, setup, plan, folder)
 
 
 def _read_data(config: Config, load: Loader[Data], policy: Source) -> tuple[Data, Data]:
@@ -162,7 +174,7 @@ def _start_rewards(config: Config, sources: dict[Role, Source], train: Prompts, 
     return Rewards(config.reward, tokenizer, [train.kept, held_out.kept], model)
 
 
-def _begin(job: Job[Data], ranks: Ranks) -> None:
+def _begin(job: Job[Data]) -> None:
     """Check that the run can go on from where its folder stands, and only then change the folder."""
     config, folder = job.config, job.folder
     finished = folder.check(config)  # again, now that no other run can change it
@@ -177,19 +189,13 @@ def _begin(job: Job[Data], ranks: Ranks) -> None:
             f"The rows in data.train have changed since the run in {folder.path} began, so its place in them "
             "is lost. Put them back, or give another --run.dir."
         )
-    traffic = schedule.traffic(
-        config,
-        {role: source.shape for role, source in job.sources.items()},
-        job.plan,
-        ranks=ranks.count,
-        shards=ranks.shards(job.plan.sharding),
-        dtype=ranks.dtype,
-        export_dtype=job.description.dtype,
-    )
     warnings = list(job.rewards.warnings) if job.rewards else []
     for role, source in job.sources.items():
-        if role not in ("reference", "reward_model") and job.longest > (context := source.shape.context):
-            warnings.append(f"episodes can reach {job.longest} tokens, and the {role} was made for {context}.")
-    say(introduction(config, job.train, job.held_out, job.plan, ranks, step if job.resumed else None, warnings))
+        if role not in ("reference", "reward_model") and (longest := job.setup.longest) > (
+            context := source.shape.context
+        ):
+            warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")
+    say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
     resolved = replace(config, system=replace(config.system, **asdict(job.plan)))
-    folder.begin(resolved, schedule.describe(traffic, ranks.count), step, finished_at)
+    collectives = schedule.everything(job.setup, job.plan, job.description.dtype)
+    folder.begin(resolved, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)

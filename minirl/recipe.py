@@ -29,19 +29,19 @@ _CONSTRUCTORS = tyro.constructors.ConstructorRegistry()
 Settings = dict[str, Any]  # by dotted name
 
 
-def parse(arguments: Sequence[str]) -> Config:
+def parse(arguments: Sequence[str], command: str = "train") -> Config:
     """The checked settings for `[RECIPE] [--section.key VALUE ...]`."""
     flags = list(arguments) or ["quickstart"]
     written, name = {}, "run"
     if not flags[0].startswith("-"):
         path = _find(flags.pop(0))
         written, name = _anchor(_read_settings(path), path.parent), path.stem
-    given = _anchor(_read_flags(flags, _fill_in(written)), Path.cwd())
+    given = _anchor(_read_flags(flags, _fill_in(written), command), Path.cwd())
     if "run.steps" in given:
         written.pop("run.epochs", None)
     config = _fill_in(written | given)
     config = override(config, {"run.dir": config.run.dir or os.path.realpath(f"runs/{name}")})
-    check(config)
+    check(config, reads_data=command != "plan" and not config.run.trial_steps)
     return config
 
 
@@ -132,7 +132,7 @@ def _describe(kind: Any) -> str:
     return _TYPE_WORDS[kind]
 
 
-def _read_flags(flags: list[str], default: Config) -> Settings:
+def _read_flags(flags: list[str], default: Config, command: str) -> Settings:
     """Only the settings that the flags name."""
     known, names = flatten(default), []
     for flag in flags:
@@ -144,7 +144,9 @@ def _read_flags(flags: list[str], default: Config) -> Settings:
     try:
         with contextlib.redirect_stderr(complaint):
             options: Any = {"config": [tyro.conf.FlagConversionOff], "registry": _CONSTRUCTORS}
-            parsed = flatten(tyro.cli(Config, args=flags, default=default, prog="minirl train [RECIPE]", **options))
+            parsed = flatten(
+                tyro.cli(Config, args=flags, default=default, prog=f"minirl {command} [RECIPE]", **options)
+            )
     except SystemExit as stop:
         if not stop.code:  # --help
             raise

@@ -38,6 +38,7 @@ def _loop(job: Job[Prompts], ranks: Ranks) -> None:
         clock = Clock(ranks.device)
         drawn = previous.get("prompts_drawn", (step - 1) * job.config.rollout.prompts_per_step)
         prompts, sampled, episodes = collector.for_training(step, drawn)
+        collector.make_room()
         clock.lap("rollout")
 
         config = override(job.config, {"loss.kl_coef": next_kl_coef(job.config.loss, len(episodes), previous)})

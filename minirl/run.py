@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from minirl import memory
 from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
 from minirl.engine.checkpoints import Checkpoints
 from minirl.engine.export import export
@@ -16,6 +17,7 @@ from minirl.errors import SharedError, Stopped
 from minirl.job import Job
 from minirl.model.head import Softmax
 from minirl.progress import computing, progress
+from minirl.report import plans
 from minirl.report.console import say
 from minirl.report.reporter import Metrics, Reporter
 
@@ -26,24 +28,25 @@ class Run:
         self._job, self._ranks = job, ranks
         self.reporter = Reporter(job.folder, job.config.run.steps, ranks.is_first)
         with progress.shown_by(computing()):
-            self.models = {
-                role: ShardedModel(role, source.shape, self._softmax(role), job.plan, ranks)
-                for role, source in job.sources.items()
-            }
+            self.models = {role: self._model(role) for role in job.sources}
             self.learners = {role: self._learner(role) for role in self.models if role in UPDATE_PHASES}
             optimizers = [learner.optimizer for learner in self.learners.values()]
             self._checkpoints = Checkpoints(
                 job.folder, job.config.run, optimizers, job.description, job.data_hash, ranks
             )
-            for role, model in self.models.items():
-                if not job.resumed or role not in self.learners:  # the reference is always the starting model
-                    model.load(job.weights[role], job.config.run.seed)
             if job.resumed:
                 self._checkpoints.restore(job.resumed)
 
     def present(self, *roles: Role) -> list[ShardedModel]:
         """Those of these models that the run has."""
         return [self.models[role] for role in roles if role in self.models]
+
+    def _model(self, role: Role) -> ShardedModel:
+        job = self._job
+        model = ShardedModel(role, job.sources[role].shape, self._softmax(role), job.plan, self._ranks)
+        if not job.resumed or role not in UPDATE_PHASES:  # the reference is always the starting model
+            model.load(job.weights.get(role), job.config.run.seed)
+        return model
 
     def _softmax(self, role: Role) -> Softmax:
         config, sources, device = self._job.config, self._job.sources, self._ranks.device
@@ -70,6 +73,7 @@ class Run:
                 for step in range(metrics["step"] + 1, job.config.run.steps + 1):
                     metrics = {"step": step} | take_step(step, metrics)
                     progress.state_is_whole = True
+                    metrics |= self._memory()
                     self._conclude(metrics, evaluate)
             except Stopped:
                 checkpoints.save_before_leaving(metrics)
@@ -80,9 +84,21 @@ class Run:
                         checkpoints.save_before_leaving(metrics)
                 raise
             checkpoints.finish()
-            export(self.models["policy"].module, job.folder.model, job.description, self._ranks)
-        if self._ranks.is_first:
+            if not job.config.run.trial_steps:
+                export(self.models["policy"].module, job.folder.model, job.description, self._ranks)
+        if not self._ranks.is_first:
+            return
+        if job.config.run.trial_steps:
+            used = f"{metrics['peak_gib']:.1f} GiB, with {metrics['allocator_retries']} allocator retries"
+            say(f"The trial passed, and saved nothing. Planned: {plans.peak(job.setup, job.plan)}. Used: {used}.")
+        else:
             say(f"The trained model is in {job.folder.model}")
+
+    def _memory(self) -> Metrics:
+        """The worst of any rank."""
+        progress.enter("measure")
+        each = self._ranks.gather(memory.usage(self._ranks.device))
+        return {name: max(usage[name] for usage in each) for name in each[0]}
 
     def _conclude(self, metrics: Metrics, evaluate: Callable[[int], Metrics]) -> None:
         run, step = self._job.config.run, metrics["step"]

@@ -5,14 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from minirl.algorithms import Role, model_settings
 from minirl.config import Config, flatten
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
-from minirl.model.folder import Weights, locate
+from minirl.model.folder import DESCRIPTION_FILES, WEIGHT_FILES, Weights, locate
 
 
 @dataclass(frozen=True)
@@ -27,22 +25,20 @@ class Source:
 
     def weights(self, show_progress: bool) -> Weights:
         """Downloads them if need be, and checks their headers."""
-        return Weights(locate(self.setting, self.path, with_weights=True, show_progress=show_progress), self.stored)
+        return Weights(locate(self.setting, self.path, WEIGHT_FILES, show_progress), self.stored)
 
     @property
     def token_ids(self) -> list[int]:
         """Those that both the tokenizer and the model know."""
         return [token for token in self.tokenizer.vocabulary.values() if token < self.shape.vocabulary]
 
-    def check_suits(self, device: torch.device, longest: int) -> None:
+    def check_window(self, longest: int) -> None:
         shape = self.shape
         if shape.window is not None and longest > shape.window:
             raise self.error(
                 f"has a sliding_window of {shape.window} tokens, which is not supported in longer sequences, and these "
                 f"can reach {longest}. Lower rollout.max_new_tokens, data.max_prompt_tokens or data.max_tokens."
             )
-        if device.type == "cuda" and (shape.head_width % 8 or shape.head_width > 256):
-            raise self.error(f"has a head_dim of {shape.head_width}. Flash attention needs a multiple of 8, up to 256.")
 
     def config_changes(self) -> dict[str, Any]:
         """What `config.json` has to say of the model in this run, and does not yet."""
@@ -59,29 +55,43 @@ class Source:
         return UserError(f"{self.setting}: {self.path} {problem}")
 
 
+def find_shapes(config: Config, show_progress: bool) -> dict[Role, Architecture]:
+    """From each model's `config.json` alone."""
+    shapes = {}
+    for role, setting in model_settings(config).items():
+        path = flatten(config)[setting]
+        stored = Architecture.read(locate(setting, path, ["config.json"], show_progress) / "config.json")
+        shapes[role] = _shape_as(role, stored, config, f"{setting}: {path}")
+    return shapes
+
+
 def find_sources(config: Config, show_progress: bool) -> dict[Role, Source]:
     @functools.cache
     def read(setting: str) -> Source:
         path = flatten(config)[setting]
-        folder = locate(setting, path, with_weights=False, show_progress=show_progress)
+        folder = locate(setting, path, DESCRIPTION_FILES, show_progress)
         shape = Architecture.read(folder / "config.json")
         return Source(setting, path, folder, shape, shape, Tokenizer(folder, classifier=shape.scalar))
 
     sources: dict[Role, Source] = {}
     for role, setting in model_settings(config).items():
         source = read(setting)
-        scalar = role in ("critic", "reward_model") or config.algorithm == "reward_model"
-        if role == "reward_model" and not source.stored.scalar:
-            raise source.error(
-                "is a language model, and gives no score. Give a sequence classifier, "
-                'or train one from it with algorithm = "reward_model".'
-            )
-        if source.stored.scalar and not scalar:
-            raise source.error("is a sequence classifier, but a language model is needed there.")
+        sources[role] = replace(source, shape=_shape_as(role, source.stored, config, f"{setting}: {source.path}"))
         if role in ("critic", "teacher"):
             _check_vocabulary(role, source, sources["policy"])
-        sources[role] = replace(source, shape=replace(source.stored, scalar=scalar))
     return sources
+
+
+def _shape_as(role: Role, stored: Architecture, config: Config, name: str) -> Architecture:
+    scalar = role in ("critic", "reward_model") or config.algorithm == "reward_model"
+    if role == "reward_model" and not stored.scalar:
+        raise UserError(
+            f"{name} is a language model, and gives no score. Give a sequence classifier, "
+            'or train one from it with algorithm = "reward_model".'
+        )
+    if stored.scalar and not scalar:
+        raise UserError(f"{name} is a sequence classifier, but a language model is needed there.")
+    return replace(stored, scalar=scalar)
 
 
 def _check_vocabulary(role: Role, source: Source, policy: Source) -> None:

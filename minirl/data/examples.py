@@ -73,6 +73,10 @@ class Examples:
         total = int(self._sizes.sum())
         return max(1, min(round(total / self.tokens_per_step), total // int(self._sizes.max())))
 
+    @property
+    def most_step_tokens(self) -> int:
+        return min(total := int(self._sizes.sum()), math.ceil(total / self.steps_per_epoch) + int(self._sizes.max()))
+
     def for_step(self, step: int, seed: int) -> list[Example]:
         steps = self.steps_per_epoch
         epoch, part = divmod(step - 1, steps)

@@ -1,7 +1,8 @@
 """Saving in the background, and finding the checkpoint to resume from.
 
 A save begins at the end of a step. Weights and Adam's state do not change until the next update, so
-they are copied to the host during the next step, and written while training goes on.
+they are copied to the host during the next step, and written while training goes on. Moments that
+live on the host have no room for a copy. They are written from where they are, and the next update waits.
 """
 
 import contextlib
@@ -65,6 +66,7 @@ class Checkpoints:
     ) -> None:
         self._run_folder, self._folder = run_folder, CheckpointFolder(run_folder.checkpoints)
         self._config, self._optimizers = config, optimizers
+        self._saves = config.keep_checkpoints > 0 and not config.trial_steps
         self._description, self._data_hash, self._ranks = description, data_hash, ranks
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
@@ -81,7 +83,7 @@ class Checkpoints:
 
     def save(self, metrics: dict[str, Any]) -> None:
         """Start to save the state after the step that `metrics` describe, unless that is done."""
-        if not self._config.keep_checkpoints:
+        if not self._saves:
             return
         if metrics["step"] == self._newest:
             self._complete_restored(metrics)
@@ -99,7 +101,7 @@ class Checkpoints:
         threading.Thread(target=self._run, args=(manifest, self._writing), daemon=True, name="save").start()
 
     def save_before_leaving(self, metrics: dict[str, Any]) -> None:
-        if self._config.keep_checkpoints:
+        if self._saves:
             if self._ranks.is_first:
                 say(f"Stopping after a checkpoint of step {metrics['step']}.")
             self.save(metrics)
@@ -151,21 +153,24 @@ class Checkpoints:
             with ranks.together(), disk_errors(f"Cannot save the checkpoint of step {step} in {folder.path}"):
                 yield
 
+        in_place = {name: x for optimizer in self._optimizers for name, x in optimizer.tensors_on_host().items()}
+        to_copy = {name: tensor for name, tensor in self._tensors().items() if name not in in_place}
         try:
-            tensors = tensor_files.copy_to_host(self._tensors(), ranks.device)
-        finally:
-            for optimizer in self._optimizers:
-                optimizer.may_change.set()
-        try:
-            with together():
-                if ranks.is_first:
-                    folder.remove_drafts()
-                    self._description.write(draft)
-                    for path in draft.iterdir():
-                        flush_to_disk(path)
-                        own[path.name] = checksum(path)
-            with together():
-                own |= tensor_files.write(tensors, draft, ranks)
+            with contextlib.ExitStack() as reading:
+                for optimizer in self._optimizers:
+                    reading.callback(optimizer.may_change.set)
+                tensors = tensor_files.copy_to_host(to_copy, ranks.device) | in_place
+                if not in_place:
+                    reading.close()
+                with together():
+                    if ranks.is_first:
+                        folder.remove_drafts()
+                        self._description.write(draft)
+                        for path in draft.iterdir():
+                            flush_to_disk(path)
+                            own[path.name] = checksum(path)
+                with together():
+                    own |= tensor_files.write(tensors, draft, ranks)
             files = {name: value for part in ranks.gather(own) for name, value in part.items()}
             with together():
                 if ranks.is_first:

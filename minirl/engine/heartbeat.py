@@ -48,7 +48,8 @@ class Heartbeat:
         self._compiling = contextlib.ExitStack()
 
     def configure(self, config: Config) -> None:
-        self._status = replace(self._status, stall_seconds=config.system.stall_seconds, folder=config.run.dir)
+        folder = "" if config.run.trial_steps else config.run.dir
+        self._status = replace(self._status, stall_seconds=config.system.stall_seconds, folder=folder)
 
     def follow(self, ranks: Ranks) -> None:
         """Also post how many collectives this rank has issued."""

@@ -4,6 +4,7 @@ Each rank deals the episodes out in the same way and keeps its share, so the ran
 micro-batches, and with it on every collective, without another word.
 """
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -63,15 +64,18 @@ class Learner:
         return self._total([self._terms(objective, batches[number]) for number in model.follow(schedule)])
 
     def _update(self, objective: Objective, step: int) -> dict[str, float]:
-        model, parts = self.model, []
+        model, optimizer, parts = self.model, self.optimizer, []
         progress.enter(UPDATE_PHASES[model.role])
         batches = _own_batches(model, objective.episodes, objective.whole_groups)
         for number in model.follow(Schedule.for_update(model.plan.gather, model.plan.reduce, len(batches))):
             terms = self._terms(objective, batches[number])
-            next(iter(terms.values())).backward()
+            (next(iter(terms.values())) * optimizer.loss_scale).backward()
             parts.append({name: term.detach() for name, term in terms.items()})
-        counts = {"grad_norm": self.optimizer.step(step), "micro_batches": len(batches)}
-        return self._total(parts) | {self.optimizer.prefix + name: value for name, value in counts.items()}
+        norm, totals = optimizer.gradient_norm(), self._total(parts)
+        if not math.isfinite(norm) and math.isfinite(next(iter(totals.values()))) and optimizer.lower_loss_scale():
+            return self._update(objective, step)  # only the backward pass overflowed, so no update need be lost
+        optimizer.step(step, norm)
+        return totals | {f"{optimizer.prefix}grad_norm": norm, f"{optimizer.prefix}micro_batches": len(batches)}
 
     def _terms(self, objective: Objective, batch: MicroBatch) -> Terms:
         terms = objective(batch, self.model.run(batch))

@@ -1,4 +1,7 @@
-"""AdamW over the fp32 shards, with clipping, and a skip that all ranks agree on."""
+"""From gradients to new weights: the rate, clipping, fp16's loss scale, and skips.
+
+Every decision follows from the gradient's norm over all ranks, so all of them take the same.
+"""
 
 import math
 import threading
@@ -7,13 +10,14 @@ import torch
 from torch import Tensor
 
 from minirl.config import OptimConfig
-from minirl.engine.sharded import ShardedModel, local
+from minirl.engine.adam import Adam
+from minirl.engine.sharded import ShardedModel, local, sharded_like
 from minirl.errors import SharedError
 from minirl.progress import progress
 
 _MOST_SKIPS_IN_A_ROW = 3
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_COUNTERS = ("updates", "skipped", "skipped_in_a_row")
+_COUNTERS = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0, "loss_scale": 2**16}  # as a run starts
+_DOUBLE_SCALE_EVERY, _MOST_SCALE = 200, 2**24
 
 
 def learning_rate(config: OptimConfig, done: int, steps: int) -> float:
@@ -32,67 +36,87 @@ class Optimizer:
         """For a model that learns in these `steps` of the run."""
         self._config, self._role, self._ranks, self._shards = config, model.role, model.ranks, model.shards
         self.steps, self.prefix = steps, "" if model.role == "policy" else f"{model.role}_"  # of metrics and counters
-        self.may_change = threading.Event()  # clear while a checkpoint copies the state
+        self.may_change = threading.Event()  # clear while a checkpoint reads the state
         self.may_change.set()
-        self._parameters = dict(model.module.named_parameters())
-        groups = [
-            {"params": [p for p in self._parameters.values() if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in self._parameters.values() if p.ndim == 1], "weight_decay": 0.0},
-        ]
-        self._adam = torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, fused=True)
-        # Made now, not in the first update: a checkpoint loads into it, and step 1 needs the memory that step 2 does.
-        for parameter in self._parameters.values():
-            self._adam.state[parameter] = {name: torch.zeros_like(parameter) for name in _MOMENTS}
-        self.set_counters({self.prefix + name: 0 for name in _COUNTERS})
+        self._parameters, self._plan = dict(model.module.named_parameters()), model.plan
+        self._adam = Adam(self._weights(), config, model.plan.optimizer_state, model.ranks.device)
+        self._counters = dict(_COUNTERS)
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights and Adam's moments, not copied. With `counters`, they are all the state of training."""
-        return {
-            f"{self._role}/{kind}/{name}": (
-                parameter if kind == "weight" else self._adam.state[parameter][kind]
-            ).detach()
-            for name, parameter in self._parameters.items()
-            for kind in ("weight", *_MOMENTS)
-        }
+        weights = {f"{self._role}/weight/{name}": parameter.detach() for name, parameter in self._parameters.items()}
+        return weights | self._moments()
+
+    def tensors_on_host(self) -> dict[str, Tensor]:
+        return self._moments() if self._plan.optimizer_state == "host" else {}
 
     def counters(self) -> dict[str, int]:
         return {self.prefix + name: count for name, count in self._counters.items()}
 
     def set_counters(self, counters: dict[str, int]) -> None:
-        self._counters = {name: counters[self.prefix + name] for name in _COUNTERS}
-        for state in self._adam.state.values():
-            state["step"] = torch.full((), self._counters["updates"], dtype=torch.float32, device=self._ranks.device)
+        self._counters = {name: counters.get(self.prefix + name, first) for name, first in _COUNTERS.items()}
 
     def metrics(self, step: int) -> dict[str, float]:
-        return {f"{self.prefix}lr": self._rate(step), f"{self.prefix}skipped_updates": self._counters["skipped"]}
+        metrics = {"lr": self._rate(step), "skipped_updates": self._counters["skipped"], "loss_scale": self.loss_scale}
+        return {self.prefix + name: value for name, value in metrics.items()}
 
-    def _rate(self, step: int) -> float:
-        return learning_rate(self._config, step - self.steps.start, len(self.steps))
+    @property
+    def loss_scale(self) -> int:
+        """Multiplies the loss, so that small gradients do not vanish in fp16."""
+        return self._counters["loss_scale"] if self._plan.dtype == "float16" else 1
 
-    @torch.no_grad()
-    def step(self, step: int) -> float:
-        """Apply and free the gradients, unless any rank's are not finite. Gives their norm before clipping."""
-        self.may_change.wait()
-        gradients = [local(p.grad) for p in self._parameters.values() if p.grad is not None]
+    def lower_loss_scale(self) -> bool:
+        """Halve it, unless it is 1."""
+        if lowers := self.loss_scale > 1:
+            self._counters["loss_scale"] //= 2
+        return lowers
+
+    def gradient_norm(self) -> float:
+        """Without the loss scale. It is not finite if any rank's gradient is not."""
         # By rows first: one fp32 sum over millions of values is inexact, and differently so for each sharding.
-        row_norms = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
+        row_norms = torch.cat([torch.linalg.vector_norm(each, dim=-1).flatten() for each in self._gradients().values()])
         squares = self._ranks.gather(row_norms.double().square().sum().item())
-        norm = math.sqrt(sum(squares[: self._shards]))  # the other ranks hold replicas
-        counters = self._counters
-        if math.isfinite(sum(squares)):
-            if 0 < self._config.max_grad_norm < norm:
-                torch._foreach_mul_(gradients, self._config.max_grad_norm / norm)
-            for group in self._adam.param_groups:
-                group["lr"] = self._rate(step)
-            self._adam.step()
+        if not math.isfinite(total := sum(squares)):
+            return total
+        return math.sqrt(sum(squares[: self._shards])) / self.loss_scale  # the other ranks hold replicas
+
+    def step(self, step: int, norm: float) -> None:
+        """Apply the gradients, which have this `norm`, unless it is not finite. Then free them."""
+        self.may_change.wait()
+        counters, gradients = self._counters, self._gradients()
+        if math.isfinite(norm):
+            clip = self._config.max_grad_norm / norm if 0 < self._config.max_grad_norm < norm else 1
+            if clip / self.loss_scale != 1:
+                torch._foreach_mul_(list(gradients.values()), clip / self.loss_scale)
             counters.update(updates=counters["updates"] + 1, skipped_in_a_row=0)
+            self._adam.update(self._weights(), gradients, self._rate(step), counters["updates"])
+            if self._plan.dtype == "float16" and counters["updates"] % _DOUBLE_SCALE_EVERY == 0:
+                counters["loss_scale"] = min(2 * self.loss_scale, _MOST_SCALE)
         elif counters["skipped_in_a_row"] + 1 < _MOST_SKIPS_IN_A_ROW:
             counters.update(skipped=counters["skipped"] + 1, skipped_in_a_row=counters["skipped_in_a_row"] + 1)
         else:
             raise SharedError(
                 f"The {self._role}'s gradient was not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row. "
                 f"Lower {'critic' if self._role == 'critic' else 'optim'}.lr, and check the starting weights for NaN."
+                + " The model's activations may also be too large for fp16."
+                * (self._plan.dtype == "float16")
             )
-        self._adam.zero_grad()
+        for parameter in self._parameters.values():
+            parameter.grad = None
         progress.state_is_whole = False
-        return norm
+
+    def _rate(self, step: int) -> float:
+        return learning_rate(self._config, step - self.steps.start, len(self.steps))
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: local(parameter) for name, parameter in self._parameters.items()}
+
+    def _gradients(self) -> dict[str, Tensor]:
+        return {name: local(p.grad) for name, p in self._parameters.items() if p.grad is not None}
+
+    def _moments(self) -> dict[str, Tensor]:
+        return {
+            f"{self._role}/{kind}/{name}": sharded_like(self._parameters[name], rows)
+            for name, stored in self._adam.state.items()
+            for kind, rows in stored.items()
+        }

@@ -1,100 +1,144 @@
-"""Chooses the `system` settings that were left automatic, by rules of thumb.
+"""What a plan is, and what it is made from. `planner.py` chooses one by its `footprint.py` and its `timing.py`."""
 
-The choice is a function of the settings, the models' shapes and the least free memory of any rank,
-so all ranks make the same one. It does not promise that the run fits.
-"""
-
+import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 
 from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
-from minirl.config import Config, Gather, Reduce, Sharding
-from minirl.errors import UserError
+from minirl.config import Config, Dtype, Gather, Kernels, Place, Reduce, Sharding, Tenure
+from minirl.memory import GIB
 from minirl.model.architecture import Architecture
-from minirl.model.head import CHUNK_TOKENS
 from minirl.model.transformer import on_meta
 
-_USABLE = 0.9  # of free memory; the rest is for NCCL and fragmentation
-_MOST_MICRO_BATCH_TOKENS = {"cuda": 16384, "cpu": 2048}  # beyond these, larger is no faster
-_LEAST_MICRO_BATCH_TOKENS = {"cuda": 4096, "cpu": 1024}  # below these, checkpointing to get larger ones is faster
-_POOL_SHARE = 0.5  # of what the models leave
-_MOST_DECODE_BATCH = {"cuda": 512, "cpu": 64}
+# What a card holds outside torch's allocator.
+_CONTEXT_BYTES = 1.5 * GIB  # before a run starts; with the driver's own, it is why "80 GB" has 78.5 GiB free
+_KERNEL_BYTES, _NCCL_BYTES = 0.75 * GIB, 3 * GIB
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The settings in `SystemConfig` that decide memory and traffic, each with a definite value."""
+    """The settings in `SystemConfig` that can be automatic, each with a definite value."""
 
     sharding: Sharding
+    dtype: Dtype
+    attention: Kernels
     gather: Gather
     reduce: Reduce
     micro_batch_tokens: int
     activation_checkpointing: int
     decode_batch: int
     kv_pool_tokens: int
+    sampler_memory: Tenure
+    optimizer_state: Place
+    frozen_models: Place
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
 
 
-def make_plan(
-    config: Config,
-    shapes: dict[Role, Architecture],
-    *,
-    longest: int,
-    episodes: int,
-    ranks: int,
-    shards: int,
-    free_bytes: int,
-    device_type: str,
-    dtype: torch.dtype,
-) -> Plan:
-    """For rollouts of up to `episodes` episodes over all ranks, each of up to `longest` tokens."""
+@dataclass(frozen=True)
+class Machine:
+    """The least that any rank has."""
 
-    def choose(name: str, automatic: Any) -> Any:
-        given = getattr(config.system, name)
-        return automatic if given == "auto" else given
+    device: str
+    ranks: int
+    ranks_per_node: int
+    free_bytes: float
+    """Of a card. On a CPU it is the same memory as `host_bytes`."""
+    host_bytes: float
+    """A rank's share of its node's."""
+    has_bf16: bool = True
+    has_flash: bool = True
 
-    size, policy, samples = dtype.itemsize, shapes["policy"], not is_supervised(config)
-    parameters = {role: sum(weight.numel() for weight in on_meta(shape).parameters()) for role, shape in shapes.items()}
-    learners = [role for role in shapes if role in UPDATE_PHASES]
-    largest, largest_learner = max(parameters.values()), max(parameters[role] for role in learners)
-    # Shards with Adam's state; the gradients of one model at a time; the sampler's copy; the head's buffers.
-    spare = (
-        _USABLE * free_bytes - sum(n * (12 if role in learners else size) for role, n in parameters.items()) / shards
-    )
-    spare -= largest_learner * 4 / shards + parameters["policy"] * size * samples
-    spare -= policy.vocabulary * (CHUNK_TOKENS[device_type] * 8 + policy.width * 12)
+    @classmethod
+    def described(cls, gpus: int, gpus_per_node: int, gpu_gib: float, host_gib: float) -> Self:
+        """Idle A100s or newer cards."""
+        per_node = min(gpus, gpus_per_node)
+        return cls("cuda", gpus, per_node, gpu_gib * GIB - _CONTEXT_BYTES, host_gib * GIB / per_node)
 
-    decode_batch = kv_pool_tokens = 1
-    if samples:
-        decode_batch = choose("decode_batch", min(math.ceil(episodes / ranks), _MOST_DECODE_BATCH[device_type]))
-        slot_bytes = 2 * policy.blocks * policy.kv_heads * policy.head_width * size
-        roomy = min(decode_batch * longest, int(spare * _POOL_SHARE / slot_bytes))
-        if (kv_pool_tokens := choose("kv_pool_tokens", max(longest, roomy))) < longest:
-            raise UserError(
-                f"system.kv_pool_tokens is {kv_pool_tokens}, but the longest prompt and "
-                f"rollout.max_new_tokens need {longest}."
-            )
-        spare -= kv_pool_tokens * slot_bytes
 
-    gather = choose("gather", "update" if largest * size < spare / 3 else "block")
-    spare -= largest * size * (gather == "update")
-    reduce = choose("reduce", "update" if largest_learner * 4 < spare / 3 else "micro_batch")
-    spare -= largest_learner * 4 * (reduce == "update")
+@dataclass(frozen=True)
+class Setup:
+    """All that a plan depends on. Every rank has the same, and so makes the same plan."""
 
-    def token_bytes(checkpointed: int) -> int:
-        """What the backward pass keeps for a token."""
-        return size * max(
-            (max(shape.blocks - checkpointed, 0) + 2) * (8 * shape.width + 4 * shape.mlp_width)
-            + min(checkpointed, shape.blocks) * shape.width
-            for shape in (shapes[role] for role in learners)
-        )
+    config: Config
+    shapes: dict[Role, Architecture]
+    machine: Machine
+    longest_row: int
+    """In tokens: a prompt, or for SFT and reward models a whole sequence."""
+    step_tokens: int = 0
+    """For SFT and reward models, the most in a step."""
 
-    blocks = max(shapes[role].blocks for role in learners)
-    needed = max(longest, choose("micro_batch_tokens", _LEAST_MICRO_BATCH_TOKENS[device_type]))
-    checkpointed = choose("activation_checkpointing", 0 if needed * token_bytes(0) < spare else "all")
-    checkpointed = blocks if checkpointed == "all" else min(checkpointed, blocks)
-    fitting = max(1024, int(spare / token_bytes(checkpointed)) // 1024 * 1024)
-    micro_batch_tokens = choose("micro_batch_tokens", min(fitting, _MOST_MICRO_BATCH_TOKENS[device_type]))
-    return Plan(config.system.sharding, gather, reduce, micro_batch_tokens, checkpointed, decode_batch, kv_pool_tokens)
+    @classmethod
+    def at_the_limits(cls, config: Config, shapes: dict[Role, Architecture], machine: Machine) -> Self:
+        """With no data to go by: rows as long as the settings allow."""
+        if not is_supervised(config):
+            return cls(config, shapes, machine, config.data.max_prompt_tokens)
+        setup = cls(config, shapes, machine, config.data.max_tokens)
+        return replace(setup, step_tokens=config.data.tokens_per_step + setup.indivisible)
+
+    @property
+    def samples(self) -> bool:
+        return not is_supervised(self.config)
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence can have, its completion included."""
+        return self.longest_row + self.config.rollout.max_new_tokens * self.samples
+
+    @property
+    def indivisible(self) -> int:
+        """The most tokens that have to share a micro-batch, whatever its budget."""
+        return self.longest * (2 if self.config.algorithm == "reward_model" else 1)
+
+    @property
+    def episodes(self) -> int:
+        """That a rank samples at a time, in training."""
+        return math.ceil(self.config.rollout.prompts_per_step * self.config.rollout.group_size / self.machine.ranks)
+
+    @property
+    def learners(self) -> list[Role]:
+        return [role for role in self.shapes if role in UPDATE_PHASES]
+
+    @property
+    def shards(self) -> int:
+        return self.machine.ranks if self.config.system.sharding == "full" else self.machine.ranks_per_node
+
+    @property
+    def available_bytes(self) -> float:
+        """What torch may reserve."""
+        machine = self.machine
+        outside = (_KERNEL_BYTES + _NCCL_BYTES * (machine.ranks > 1)) * (machine.device == "cuda")
+        return min(machine.free_bytes - outside, self.config.system.memory_limit_gib * GIB or math.inf)
+
+    def sizes(self, role: Role) -> "Sizes":
+        return sizes_of(self.shapes[role], self.shards)
+
+
+class Sizes(NamedTuple):
+    """A model's parameters, with the rows that pad each tensor until the shards divide it."""
+
+    whole: int
+    root: int
+    """The embeddings, the last norm and the head."""
+    block: int
+    tensors: dict[str, int]
+
+
+@functools.cache
+def sizes_of(shape: Architecture, shards: int) -> Sizes:
+    tensors = {
+        name: math.ceil(len(weight) / shards) * shards * math.prod(weight.shape[1:])
+        for name, weight in _meta_weights(shape).items()
+    }
+    whole, block = sum(tensors.values()), sum(n for name, n in tensors.items() if name.startswith("model.layers.0."))
+    return Sizes(whole, whole - block * shape.blocks, block, tensors)
+
+
+@functools.cache
+def _meta_weights(shape: Architecture) -> dict[str, torch.Tensor]:
+    return dict(on_meta(shape).named_parameters())

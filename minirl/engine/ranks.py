@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from minirl.config import Sharding
+from minirl.engine.plan import Machine
 from minirl.engine.rendezvous import Rendezvous
 from minirl.errors import SharedError, Stopped, UserError, differences
 from minirl.progress import progress
@@ -73,23 +74,23 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the arithmetic. Master weights, gradients and Adam's state are always fp32."""
-        return torch.bfloat16 if self.device.type == "cuda" else torch.float32
-
     def check_devices(self) -> None:
         if 0 < (gpus := torch.cuda.device_count()) < self.on_this_node:
             raise UserError(f"This node has {gpus} GPUs for {self.on_this_node} ranks. Lower --nproc-per-node.")
-        if self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) < (8, 0):
-            name = torch.cuda.get_device_name(self.device)
-            raise UserError(f"The {name} lacks bf16 and flash attention. An A100 or a newer card is needed.")
 
-    def free_bytes(self) -> int:
-        """The memory that this rank can count on."""
+    def machine(self) -> Machine:
+        """The least that any rank has. It is a collective."""
+        free = host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self.on_this_node
+        has_bf16 = has_flash = True
         if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[0]
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self.on_this_node
+            torch.cuda.empty_cache()
+            free, has_bf16 = (
+                torch.cuda.mem_get_info(self.device)[0],
+                torch.cuda.get_device_capability(self.device) >= (8, 0),
+            )
+            has_flash = has_bf16 and not torch.version.hip
+        least = map(min, zip(*self.gather((self.on_this_node, free, host, has_bf16, has_flash)), strict=True))
+        return Machine(self.device.type, self.count, *least)
 
     def shards(self, sharding: Sharding) -> int:
         """Over how many ranks one copy of the model is spread. Rank r holds shard r % shards."""

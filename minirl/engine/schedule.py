@@ -1,21 +1,18 @@
 """The gather schedule: every collective of a run, as plain data.
 
 It depends on the settings, the model's shape and the agreed number of micro-batches, and never on a
-rank's own data. `Schedule` is what drives FSDP2. `traffic` lists all that a rank then issues, and a
+rank's own data. `Schedule` is what drives FSDP2. `everything` lists all that a rank then issues, and a
 test holds that list against what the ranks really send.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
 
-from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
-from minirl.config import Config, Gather, Reduce
-from minirl.engine.plan import Plan
-from minirl.model.architecture import Architecture
+from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.config import Gather, Reduce
+from minirl.engine.plan import Plan, Setup, sizes_of
 from minirl.model.folder import divide_into_files
-from minirl.model.transformer import on_meta
 from minirl.report.console import table
 
 
@@ -48,28 +45,14 @@ class Collective:
     """Of the whole tensor, for weights and gradients. None for Python objects, which go over gloo."""
 
 
-def traffic(
-    config: Config,
-    shapes: dict[Role, Architecture],
-    plan: Plan,
-    *,
-    ranks: int,
-    shards: int,
-    dtype: torch.dtype,
-    export_dtype: torch.dtype,
-) -> list[Collective]:
-    """What each rank issues whenever it goes through a phase."""
-    weights = {role: dict(on_meta(shape).named_parameters()) for role, shape in shapes.items()}
-    regathers, rereduces = int(plan.gather == "block"), int(plan.reduce == "micro_batch")
-
-    def padded(role: Role, prefix: str = "") -> list[int]:
-        sizes = [weight.shape for name, weight in weights[role].items() if name.startswith(prefix)]
-        return [math.ceil(rows / shards) * shards * math.prod(rest) for rows, *rest in sizes]
+def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
+    """What each rank issues whenever it goes through a phase of a step."""
+    regathers, rereduces, dtype = int(plan.gather == "block"), int(plan.reduce == "micro_batch"), plan.torch_dtype
 
     def for_units(role: Role, phase: str, kind: str, size: float, root: int = 0, blocks: int = 0) -> list[Collective]:
         """`size` is an element's. `root` and `blocks` say how often in each micro-batch: 0 means once in the phase."""
-        block, count = sum(padded(role, "model.layers.0.")), shapes[role].blocks
-        units = [("root", 1, sum(padded(role)) - block * count, root), ("block", count, block, blocks)]
+        sizes = setup.sizes(role)
+        units = [("root", 1, sizes.root, root), ("block", setup.shapes[role].blocks, sizes.block, blocks)]
         return [
             Collective(phase, kind, what, 0 if each else count, each * count, round(elements * size))
             for what, count, elements, each in units
@@ -87,20 +70,29 @@ def traffic(
             Collective(phase, "meeting", "stop flag", 0, 1),
             *for_units(role, phase, "all-gather", dtype.itemsize, blocks=2 * regathers),
             *for_units(role, phase, "reduce-scatter", 4, root=rereduces, blocks=rereduces),
-            *for_units(role, phase, "all-reduce", 4 / shards),
+            *for_units(role, phase, "all-reduce", 4 / setup.shards),
             Collective(phase, "meeting", "gradient norm, then metrics", 2),
         ]
 
-    samples = not is_supervised(config)
-    scores = not samples or config.optim.mini_batches * config.optim.ppo_epochs > 1  # whether the policy does
-    exported = [size * export_dtype.itemsize for size in padded("policy")]
-    files = divide_into_files({name: w.numel() * export_dtype.itemsize for name, w in weights["policy"].items()})
+    optim, samples = setup.config.optim, setup.samples
+    scores = not samples or optim.mini_batches * optim.ppo_epochs > 1  # whether the policy does
     rows = [
         *[Collective("exchange", "meeting", "errors and stop flag, then episodes", 2)] * samples,
-        *(row for role in shapes if role != "policy" or scores for row in scoring(role)),
+        *(row for role in setup.shapes if role != "policy" or scores for row in scoring(role)),
         Collective("report", "meeting", "errors in writing the logs or a checkpoint", 1),
-        *(row for role, phase in UPDATE_PHASES.items() if role in shapes for row in update(role, phase)),
+        *(row for role in setup.learners for row in update(role, UPDATE_PHASES[role])),
         *for_units("policy", "refresh", "all-gather", dtype.itemsize) * samples,
+        Collective("measure", "meeting", "memory", 1),
+    ]
+    return _issued(setup, rows)
+
+
+def everything(setup: Setup, plan: Plan, export_dtype: torch.dtype) -> list[Collective]:
+    """With saving and the export."""
+    exported = [count * export_dtype.itemsize for count in setup.sizes("policy").tensors.values()]
+    unpadded = sizes_of(setup.shapes["policy"], shards=1).tensors
+    files = divide_into_files({name: count * export_dtype.itemsize for name, count in unpadded.items()})
+    rows = [
         Collective("save", "meeting", "the end of the save before", 1),
         Collective("background", "meeting", "errors, twice; checksums; the end", 4),
         Collective("background", "gather", "plans, then results", 2),
@@ -109,6 +101,11 @@ def traffic(
         Collective("export", "meeting", "around each file", len(files) + 2),
         *(Collective("export", "all-gather", "tensor", exported.count(n), 0, n) for n in dict.fromkeys(exported)),
     ]
+    return in_a_step(setup, plan) + _issued(setup, rows)
+
+
+def _issued(setup: Setup, rows: list[Collective]) -> list[Collective]:
+    ranks, shards = setup.machine.ranks, setup.shards
     members = {"all-gather": shards, "reduce-scatter": shards, "all-reduce": ranks // shards, "meeting": ranks}
     return [row for row in rows if members.get(row.kind) != 1]  # these are skipped in a group of one
 
@@ -117,9 +114,10 @@ _LEGEND = """\
 Every collective that each of the {ranks} ranks issues, each time that it goes through a phase.
 
 An RL step is: rollout, exchange and reward_model, for each round; reference, teacher, critic; report;
-policy; update and critic_update, for each mini-batch; refresh; report. An SFT or reward model step is:
-data, update, report. A phase named after a model is a pass of it with no gradient. An evaluation adds
-evaluation, and then the phases that it needs. A checkpoint adds save, and background on another thread.
+policy; update and critic_update, for each mini-batch; refresh; measure; report. An SFT or reward model
+step is: data, update, measure, report. A phase named after a model is a pass of it with no gradient. An
+evaluation adds evaluation, and then the phases that it needs. A checkpoint adds save, and background on
+another thread. In fp16, an update that overflows is done again.
 Rollout, evaluation and data issue nothing. Other phases that are not listed below do not occur in this run.
 
 M is the number of micro-batches in the pass, which all ranks work out alike. The root is the embeddings,

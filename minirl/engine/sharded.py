@@ -4,12 +4,14 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.utils.checkpoint import checkpoint
 
 from minirl.algorithms import UPDATE_PHASES, Role
@@ -17,6 +19,7 @@ from minirl.data.packing import MicroBatch
 from minirl.engine.plan import Plan
 from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import Schedule
+from minirl.memory import Released, host_zeros
 from minirl.model.architecture import Architecture
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_blocks
@@ -31,7 +34,7 @@ class ShardedModel:
         """A model that learns keeps fp32 shards. A frozen one keeps them in the dtype of the arithmetic."""
         self.role, self.shape, self.softmax, self.plan, self.ranks = role, shape, softmax, plan, ranks
         self.shards, trained = ranks.shards(plan.sharding), role in UPDATE_PHASES
-        self.module = on_meta(shape).to(torch.float32 if trained else ranks.dtype)
+        self.module = on_meta(shape).to(torch.float32 if trained else plan.torch_dtype)
         self.module.requires_grad_(trained)
         blocks = self.module.model.layers
         compile_blocks(blocks, ranks.device)
@@ -40,27 +43,37 @@ class ShardedModel:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
 
         # Inputs are not cast, because the rotation is meant to stay in fp32.
-        precision = MixedPrecisionPolicy(ranks.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        precision = MixedPrecisionPolicy(plan.torch_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         for module in [*blocks, self.module]:
             unit = fully_shard(module, mesh=ranks.mesh(plan.sharding), mp_policy=precision, reshard_after_forward=False)
             unit.set_reshard_after_backward(False, recurse=False)
-            unit.set_gradient_divide_factor(1.0)  # sum gradients: it takes both calls, on every unit
-            unit.set_force_sum_reduction_for_comms(True)
+            if ranks.count > 1:  # alone, FSDP2 would make a copy to divide by 1
+                unit.set_gradient_divide_factor(1.0)  # sum gradients: it takes both calls, on every unit
+                unit.set_force_sum_reduction_for_comms(True)
         self._root, *self._blocks = self._units = cast(list[FSDPModule], [self.module, *blocks])
         for earlier, later in itertools.pairwise(self._units):
             earlier.set_modules_to_forward_prefetch([later])
             later.set_modules_to_backward_prefetch([earlier])
 
         self.module.to_empty(device=ranks.device)
+        self._on_host: list[Tensor] = []
 
-    def load(self, weights: Weights, seed: int) -> None:
+    def load(self, weights: Weights | None, seed: int) -> None:
         """Reads this rank's rows, and no others. `seed` decides a scalar head that the weights lack."""
         for name, parameter in self.module.named_parameters():
-            if len(shard := local(parameter.detach())):
+            if len(shard := local(parameter)):
                 count = math.ceil(len(parameter) / self.shards)  # FSDP2 cuts as torch.chunk does
                 rows = slice(first := self.ranks.rank % self.shards * count, first + len(shard))
-                shard.copy_(weights.read(name, rows) if name in weights else new_scalar_head(self.shape.width, seed))
+                if weights is None:  # a trial
+                    shard.normal_(float("norm" in name), 0.02)
+                else:
+                    shard.copy_(
+                        weights.read(name, rows) if name in weights else new_scalar_head(self.shape.width, seed)
+                    )
+            if self.role not in UPDATE_PHASES and self.plan.frozen_models == "host":
+                self._on_host.append(host_zeros(shard.shape, shard.dtype, shard.device).copy_(shard))
             progress.tick()
+        self._leave_card()
 
     def run(self, batch: MicroBatch) -> tuple[Tensor, ...]:
         """The head's outputs, [N] each. Call it once for each micro-batch that `follow` yields."""
@@ -69,6 +82,12 @@ class ShardedModel:
 
     def follow(self, schedule: Schedule) -> Iterator[int]:
         """Yield each micro-batch's number, with FSDP2 set to communicate as the schedule says."""
+        self._come_to_card()
+        if any(schedule.reduce_after):
+            # FSDP2 would make these on its own stream, whose memory nothing else can use while they are freed.
+            self.module.zero_grad()
+            for parameter in self.module.parameters():
+                parameter.grad = sharded_like(parameter, torch.zeros_like(local(parameter)))
         for block in self._blocks:
             block.set_reshard_after_forward(not schedule.keep_blocks)
             block.set_reshard_after_backward(not schedule.keep_blocks)
@@ -81,6 +100,7 @@ class ShardedModel:
             yield number
         for unit in self._units:
             unit.reshard()  # or the optimizer would see no gradients, and the next pass stale weights
+        self._leave_card()
 
     def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every weight in the dtype of the arithmetic, at one all-gather a unit. Each is valid until the next."""
@@ -93,10 +113,27 @@ class ShardedModel:
                     yield name, weight
             unit.reshard()
 
+    def _leave_card(self) -> None:
+        if self._on_host:
+            self._released = Released(map(local, self.module.parameters()))
+
+    def _come_to_card(self) -> None:
+        if self._on_host:
+            self._released.reclaim()
+            for parameter, kept in zip(self.module.parameters(), self._on_host, strict=True):
+                local(parameter).copy_(kept, non_blocking=True)
+
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's rows of a sharded parameter or gradient."""
-    return cast(DTensor, tensor).to_local()
+    """This rank's rows of a sharded parameter or gradient, outside autograd."""
+    return cast(DTensor, tensor)._local_tensor.detach()
+
+
+def sharded_like(whole: Tensor, rows: Tensor) -> Tensor:
+    """`rows`, of any width, dtype and device, as this rank's part of a tensor that is cut as `whole` is."""
+    meta = torch.empty(len(whole), *rows.shape[1:], device="meta")
+    spec = replace(cast(DTensor, whole)._spec, tensor_meta=TensorMeta(meta.shape, meta.stride(), rows.dtype))
+    return DTensor(rows, spec, requires_grad=False)  # `from_local` would move it to the card
 
 
 def _gather_in_turn(units: Sequence[FSDPModule]) -> Iterator[FSDPModule]:

@@ -15,9 +15,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.tensor import DTensor
 
 from minirl.engine.ranks import Ranks
+from minirl.engine.sharded import local, sharded_like
 from minirl.progress import progress
 
 _PIECE_BYTES = 2**26
@@ -28,10 +28,8 @@ def copy_to_host(tensors: dict[str, Tensor], device: torch.device) -> dict[str, 
     copies: dict[str, Tensor] = {}
     with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
         for name, tensor in tensors.items():
-            assert isinstance(tensor, DTensor)
-            copy = torch.zeros_like(tensor.to_local(), device="cpu")  # touches the pages with all cores
-            copy.copy_(tensor.to_local())
-            copies[name] = DTensor(copy, tensor._spec, requires_grad=False)  # `from_local` would move it back
+            copy = torch.zeros_like(local(tensor), device="cpu")  # touches the pages with all cores
+            copies[name] = sharded_like(tensor, copy.copy_(local(tensor)))
             progress.tick_save()
     return copies
 

@@ -16,14 +16,16 @@ from torch import Tensor
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [T, H, d], k and v [T, G, d] -> [T, H, d]
 
 
-def uses_flash(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype != torch.float32
+def uses_flash(device: torch.device) -> bool:
+    """It follows torch's own switch, which `compiling.portable_kernels` turns off."""
+    return device.type == "cuda" and torch.backends.cuda.flash_sdp_enabled()
 
 
 class PackedAttention:
     """Attention for groups, each given as (the length of its prefix, the lengths of its episodes)."""
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
+        self.flash = uses_flash(device)
         self.query_lengths: list[int] = []
         keys, end = [], 0
         for shared, own_lengths in groups:
@@ -45,13 +47,18 @@ class PackedAttention:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = k.index_select(0, self.key_rows), v.index_select(0, self.key_rows)
-        if uses_flash(q):
+        if self.flash:
             return _flash(q, k, v, self.query_starts, self.key_starts, self.most_queries, self.most_keys)
+        # The kernel that older cards have needs a key for each head. Without it, all scores would be held at once.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         outputs = []
         parts = q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths)
-        for queries, keys, values in zip(*parts, strict=True):
-            visible = q.new_ones(len(queries), len(keys), dtype=torch.bool).tril(len(keys) - len(queries))
-            outputs.append(_portable(queries[None], keys[None], values[None], visible)[0])
+        for part in zip(*parts, strict=True):
+            queries, keys, values = (x.transpose(0, 1)[None] for x in part)
+            size, shared = (len(part[0]), len(part[1])), len(part[1]) - len(part[0])
+            visible = q.new_ones(size, dtype=torch.bool).tril(shared) if shared else None
+            output = F.scaled_dot_product_attention(queries, keys, values, visible, is_causal=not shared)
+            outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
 
@@ -78,7 +85,7 @@ class Extents:
         self.lengths = (positions + 1).int()
         self.key_starts = F.pad(starts, (0, 1)).int()  # flash wants B + 1 offsets, and reads the first B
         self.query_starts = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device)
-        self.longest = longest
+        self.longest, self.flash = longest, uses_flash(starts.device)
 
 
 @dataclass
@@ -92,18 +99,14 @@ class DecodeAttention:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         at = self.extents
         self.keys[at.new_slots], self.values[at.new_slots] = k, v
-        if uses_flash(q):
+        if at.flash:
             return _flash(q, self.keys, self.values, at.query_starts, at.key_starts, 1, at.longest, at.lengths)
         offsets = torch.arange(int(at.lengths.max()), device=q.device)
         slots = torch.minimum(at.key_starts[:-1, None] + offsets, at.new_slots[:, None])
         visible = offsets < at.lengths[:, None]
-        return _portable(q[:, None], self.keys[slots], self.values[slots], visible[:, None, None])[:, 0]
-
-
-def _portable(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """Attention over [B, length, heads, d]."""
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
+        queries = q.unflatten(1, (k.shape[1], -1))  # the heads that share a key pass for as many queries
+        keys, values = (x[slots].transpose(1, 2) for x in (self.keys, self.values))
+        return F.scaled_dot_product_attention(queries, keys, values, visible[:, None, None]).flatten(1, 2)
 
 
 def _flash(

@@ -1,7 +1,8 @@
 """Where `torch.compile` is used: on a GPU, and with the number of tokens left free so that it runs once."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -9,6 +10,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.fx.experimental._config
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 torch._dynamo.config.recompile_limit = 32  # each model of a run can need its own graphs, with and without gradients
@@ -16,6 +18,13 @@ torch._dynamo.config.recompile_limit = 32  # each model of a run can need its ow
 
 def compiles_on(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+@contextlib.contextmanager
+def portable_kernels() -> Iterator[None]:
+    """Inside, a card runs neither flash attention nor compiled code. Both need an A100 or newer."""
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]), torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def compile_blocks(blocks: nn.ModuleList, device: torch.device) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from minirl.progress import for_up_to, progress
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_DESCRIPTION_FILES = (
+DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -37,24 +37,24 @@ _DESCRIPTION_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+WEIGHT_FILES = (_INDEX, "model*.safetensors")
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 _FLUSH_SECONDS = 600  # for one file
 FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
 
 
-def locate(setting: str, path: str, *, with_weights: bool, show_progress: bool) -> Path:
-    """The folder for a setting's model. From the hub, the weights can wait until the small files have passed."""
+def locate(setting: str, path: str, files: Sequence[str], show_progress: bool) -> Path:
+    """The folder for a setting's model. From the hub only `files` come, so the weights can wait for all checks."""
     if os.path.isdir(path):
         return Path(path)
     if os.path.isabs(path):
         raise UserError(f"{setting}: {path} is not a folder.")
-    files = [*_DESCRIPTION_FILES, *([_INDEX, "model*.safetensors"] if with_weights else [])]
     cache = Path(constants.HF_HUB_CACHE, f"models--{path.replace('/', '--')}")
     if not show_progress:
         disable_progress_bars()
     try:
         with progress.shown_by(lambda: bytes_under(cache)):
-            return Path(snapshot_download(path, allow_patterns=files))
+            return Path(snapshot_download(path, allow_patterns=list(files)))
     except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base
         reason = " ".join(str(error).split())
         raise UserError(f"{setting}: {path} is not a folder, and the hub did not give it. {reason}") from None
@@ -134,7 +134,7 @@ class Description:
     def write(self, folder: Path) -> None:
         """The source's tokenizer unchanged, and its configs brought up to date."""
         folder.mkdir(parents=True)
-        for name in _DESCRIPTION_FILES:
+        for name in DESCRIPTION_FILES:
             if (self.source / name).exists():
                 shutil.copyfile(self.source / name, folder / name)
 

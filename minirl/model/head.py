@@ -40,14 +40,19 @@ class Softmax:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """a @ b in fp32, with no gradient. In bf16 a logit near 20 would be rounded by up to 0.06."""
-    return a @ b if a.dtype == torch.float32 else torch.mm(a, b, out_dtype=torch.float32)
+    return torch.mm(a, b, out_dtype=torch.float32) if _widens(a) else a.float() @ b.float()
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if a.dtype == torch.float32:
-        total.addmm_(a, b)
-    else:
+    if _widens(a):
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(a.float(), b.float())
+
+
+def _widens(a: Tensor) -> bool:
+    """Only a card multiplies 16-bit inputs into an fp32 result."""
+    return a.is_cuda and a.dtype != torch.float32
 
 
 def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, ...]:
@@ -73,6 +78,7 @@ class _ChunkedHead(torch.autograd.Function):
             grad = _logit_gradient(product(rows, weight.T), *rest, softmax=ctx.softmax, dtype=weight.dtype)
             hidden_grads.append(grad @ weight)
             _add_product(weight_grad, grad.T, rows)
+            del grad  # or it would lie beside the next chunk's
         return torch.cat(hidden_grads), weight_grad.to(weight.dtype), None, None
 
 

@@ -16,10 +16,7 @@ class Clock:
         self._laps[f"{phase}_seconds"], self._last = now - self._last, now
 
     def metrics(self) -> dict[str, float]:
-        metrics = {"seconds": self._now() - self._started, **self._laps}
-        if self._device.type == "cuda":
-            metrics["peak_gib"] = torch.cuda.max_memory_reserved(self._device) / 2**30
-        return metrics
+        return {"seconds": self._now() - self._started, **self._laps}
 
     def _now(self) -> float:
         if self._device.type == "cuda":

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minirl.memory import Released
 from minirl.model.architecture import Architecture
 from minirl.model.attention import DecodeAttention, Extents, PackedAttention, PrefillAttention, uses_flash
 from minirl.model.compiling import compile_blocks
@@ -49,16 +50,31 @@ class Runner:
             torch._dynamo.mark_static(tensor)
 
         self._padding = Cursor(token=0, position=0, last_position=0, start=pool.scratch, seed=0)
-        self.uses_graphs = keys.is_cuda and uses_flash(keys)
+        self.uses_graphs = uses_flash(keys.device)
         self._sizes = _graph_sizes(batch) if self.uses_graphs else list(range(1, batch + 1))
         self._cursors = torch.tensor([self._padding] * self._sizes[-1], device=keys.device)
-        self._replays = self._capture() if self.uses_graphs else {}
+        self._released: Released | None = None
+        self._replays: dict[int, Callable[[], Tensor]] = {}
+        if self.uses_graphs:
+            self._graph_memory, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+            self._capture()
+            torch.cuda.empty_cache()  # no other stream could use what the warm-up has left
+
+    def release(self) -> None:
+        """Give up the memory of the weights and the pool, until the next `load`."""
+        self._released = Released([*self._model.parameters(), *itertools.chain(*self._pool.blocks)])
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Copies in place, because the graphs hold the addresses."""
+        """Copies in place, because the graphs hold the addresses. After a release those are new, and so the graphs."""
+        released, self._released = self._released, None
+        if released:
+            released.reclaim()
+            torch._foreach_zero_(list(itertools.chain(*self._pool.blocks)))
         own = dict(self._model.named_parameters())
         for name, weight in weights:
             own[name].copy_(weight.detach())
+        if released and self.uses_graphs:
+            self._capture()
 
     @torch.no_grad()
     def prefill(self, prefixes: Sequence[tuple[list[int], list[int]]]) -> None:
@@ -97,21 +113,20 @@ class Runner:
         positions.copy_(torch.minimum(positions + 1, last_positions))
         return torch.stack([picked.float(), logprobs, entropies], dim=1)  # fp32 is exact for ids below 2^24
 
-    def _capture(self) -> dict[int, Callable[[], Tensor]]:
+    def _capture(self) -> None:
         """One graph for each size. The largest goes first, so that the others fit in its memory."""
-        replays: dict[int, Callable[[], Tensor]] = {}
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        self._graph_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._graph_stream):
             for size in reversed(self._sizes):
-                self._step(size)  # compiling and tuning must not happen during a capture
+                if size not in self._replays:
+                    self._step(size)  # compiling and tuning must not happen during a capture
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode="thread_local")  # NCCL's threads use CUDA too
+                graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")  # NCCL's threads use CUDA
                 output = self._step(size)
                 graph.capture_end()
-                replays[size] = functools.partial(_replay, graph, output)
-        torch.cuda.current_stream().wait_stream(stream)
-        return replays
+                self._replays[size] = functools.partial(_replay, graph, output)
+                progress.tick()
+        torch.cuda.current_stream().wait_stream(self._graph_stream)
 
     def _tensor(self, parts: list[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(self._device)

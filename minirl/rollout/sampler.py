@@ -52,6 +52,10 @@ class Sampler:
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._runner.load(weights)
 
+    def release(self) -> None:
+        """Give up nearly all memory, until the next `load`."""
+        self._runner.release()
+
     def generate(self, episodes: Sequence[Episode]) -> Iterator[Episode]:
         """Fill in the episodes' completions, and yield each as it ends."""
         self._pool.release_all()

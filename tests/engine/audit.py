@@ -84,6 +84,7 @@ def assert_as_scheduled(run, ranks, phases):
         "start",
         "evaluation",
         "report",
+        "measure",
         "update",
         "save",
         "background",

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +12,8 @@ import torch
 
 from minirl import recipe, rl, supervised
 from minirl.algorithms import is_supervised
-from minirl.engine import claim
+from minirl.engine import claim, optimizer, planner
+from minirl.engine.learner import Learner
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
 from minirl.engine.sharded import ShardedModel
@@ -25,6 +28,48 @@ from tests.engine.audit import record  # noqa: F401 (used by name)
 def nan_on_the_last_rank_once(ranks, config):
     run, factors = ShardedModel.run, iter([torch.nan] if ranks.rank == ranks.count - 1 else [])
     with mock.patch.object(ShardedModel, "run", lambda *arguments: [run(*arguments)[0] * next(factors, 1)]):
+        yield
+
+
+@contextlib.contextmanager
+def overflow_on_the_last_rank_twice(ranks, config):
+    """In the backward pass only, from a scale that would otherwise hold."""
+    run, factors = ShardedModel.run, iter([torch.inf] * 2 * (ranks.rank == ranks.count - 1))
+    update, factor = Learner._update, [1]
+
+    def updating(*arguments):
+        factor[0] = next(factors, 1)
+        return update(*arguments)
+
+    def overflowing(*arguments):
+        [output] = run(*arguments)
+        output.register_hook(lambda gradient: gradient * factor[0])
+        return [output]
+
+    with (
+        mock.patch.object(ShardedModel, "run", overflowing),
+        mock.patch.object(Learner, "_update", updating),
+        mock.patch.dict(optimizer._COUNTERS, loss_scale=2**10),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def least_memory_on_the_last_rank(ranks, config):
+    """It has a little too little for the fastest plan. The others have plenty."""
+    sysconf, make_plan, here = os.sysconf, planner.make_plan, Path(sys.argv[1]).parent
+    pages = int(0.71 * 2**30 * ranks.count / sysconf("SC_PAGE_SIZE"))
+
+    def recording(setup):
+        plenty = replace(setup.machine, free_bytes=2**40, host_bytes=2**40)
+        (here / "plan-with-plenty").write_text(str(make_plan(replace(setup, machine=plenty))))
+        (here / f"plan-{ranks.rank}").write_text(str(plan := make_plan(setup)))
+        return plan
+
+    def little(name):
+        return pages if name == "SC_PHYS_PAGES" and ranks.rank == ranks.count - 1 else sysconf(name)
+
+    with mock.patch.object(os, "sysconf", little), mock.patch.object(planner, "make_plan", recording):
         yield
 
 

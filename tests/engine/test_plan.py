@@ -1,42 +1,144 @@
+"""`minirl plan` on real shapes. `bench/memory.py` holds its figures against a card."""
+
 import dataclasses
+import json
+import random
 
 import pytest
 import torch
+import transformers
 
-from minirl.config import Config, SystemConfig
-from minirl.engine.plan import make_plan
-from tests import tiny
+from minirl import recipe as recipes
+from minirl.cli import main
+from minirl.engine import planner, timing
+from minirl.engine.plan import Machine, Setup
+from minirl.sources import find_shapes
+
+NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+SIZES = {
+    "1.5b": (151936, 1536, 8960, 28, 12, 2),
+    "7b": (152064, 3584, 18944, 28, 28, 4),
+    "72b": (152064, 8192, 29568, 80, 64, 8),
+}
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    path = tmp_path_factory.mktemp("qwen")
+    for name, sizes in SIZES.items():
+        config = transformers.Qwen2Config(
+            **dict(zip(NAMES.split(), sizes, strict=True)), tie_word_embeddings=name == "1.5b"
+        )
+        config.save_pretrained(path / name)
+    return path
 
 
 @pytest.fixture
-def plan(folder):
-    sizes = dict(vocabulary=152064, width=3584, mlp_width=18944, blocks=28, heads=28, kv_heads=4, head_width=128)
-    qwen_7b = dataclasses.replace(tiny.shape_of(folder), **sizes)
-
-    def plan(gib, **system):
-        machine = dict(ranks=8, shards=8, free_bytes=gib * 2**30, device_type="cuda", dtype=torch.bfloat16)
-        return make_plan(
-            Config(system=SystemConfig(**system)), {"policy": qwen_7b}, longest=5000, episodes=256, **machine
-        )
+def plan(qwen, capsys):
+    def plan(model, flags):
+        try:
+            main(["plan", *flags.split(), "--model.path", str(qwen / model), "--json"])
+            code = 0
+        except SystemExit as stop:
+            code = stop.code
+        found = json.loads(capsys.readouterr().out)
+        assert code == (0 if found["fits"] else 1)
+        return found
 
     return plan
 
 
-def test_less_memory_gives_leaner_choices(plan):
-    large, small = plan(400), plan(48)
-    assert (large.gather, large.reduce, large.activation_checkpointing) == ("update", "update", 0)
-    assert (small.gather, small.reduce, small.activation_checkpointing) == ("block", "micro_batch", 28)
-    assert large.kv_pool_tokens == 32 * 5000 > small.kv_pool_tokens >= 5000
+def setup_of(qwen, model, flags, machine):
+    config = recipes.parse([*flags.split(), "--model.path", str(qwen / model)], "plan")
+    return Setup.at_the_limits(config, find_shapes(config, False), machine)
+
+
+def test_the_table_counts_the_parameters_that_transformers_does(plan, qwen):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(qwen / "7b"))
+    gib = model.num_parameters() / GIB
+    given = (
+        "--system.sampler-memory keep --system.frozen-models card --system.kv-pool-tokens 10000 --system.gather update"
+    )
+    for reduce, gradients in [("micro_batch", 4 / 8), ("update", 4 / 8 + 4)]:
+        found = plan("7b", f"--gpus 8 --gpu-memory-gib 200 --loss.kl-coef 0.1 {given} --system.reduce {reduce}")
+        expected = dict(weights=4 / 8, gradients=gradients, optimizer=8 / 8, reference=2 / 8, sampler=2)
+        assert {name: found["phases"]["update"][name] / gib for name in expected} == pytest.approx(expected)
+    assert found["phases"]["rollout"]["kv_pool"] * GIB == 10000 * 28 * 2 * 4 * 128 * 2
+    assert "gradients" not in found["phases"]["rollout"]
+    assert found["peak_gib"] == pytest.approx(max(sum(phase.values()) for phase in found["phases"].values()))
+    assert [(row["phase"], row["count"], row["bytes"] / model.num_parameters()) for row in found["traffic"]] == [
+        ("reference", 29, 2),
+        ("update", 29, 2),
+        ("update", 29, 4),
+        ("refresh", 29, 2),
+    ]
+
+
+def test_levers_are_pulled_only_when_they_are_needed(plan):
+    roomy, tight, tighter = (plan("1.5b", f"sft-32gb --system.memory-limit-gib {gib}") for gib in (70, 28, 16))
+    assert (roomy["system"]["activation_checkpointing"], roomy["system"]["optimizer_state"]) == (0, "card")
+    assert tight["system"]["activation_checkpointing"] > 0
+    assert (tight["system"]["optimizer_state"], tighter["system"]["optimizer_state"]) == ("card", "host")
+    assert tighter["fits"]
+
+
+def test_a_7b_model_fits_one_card_only_with_enough_host_memory(plan):
+    flags = "grpo-7b --gpus 1 --rollout.prompts-per-step 16 --host-memory-gib"
+    assert plan("7b", f"{flags} 128")["system"]["optimizer_state"] == "host"
+    assert "--optim.state 8bit" in plan("7b", f"{flags} 80")["remedies"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind"),
+    [
+        ("--gpus 2 --gpu-memory-gib 40 --host-memory-gib 500", "4 such cards"),
+        ("--gpus 8 --gpu-memory-gib 40 --rollout.max-new-tokens 100000", "--rollout.max-new-tokens"),
+        ("--gpus 8 --gpu-memory-gib 40 --system.reduce update", "--system.reduce auto"),
+        ("--gpus 2 --gpu-memory-gib 60 --system.optimizer-state card", "--optim.state 8bit"),
+    ],
+)
+def test_every_remedy_works(plan, flags, kind):
+    remedies = plan("7b", flags)["remedies"]
+    assert any(remedy.startswith(kind) for remedy in remedies)
+    for remedy in remedies:
+        change = remedy if remedy.startswith("--") else f"--gpus {remedy.split()[0]}"
+        assert plan("7b", f"{flags} {change}")["fits"]
+
+
+def test_the_samplers_limit_is_named(qwen, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["plan", "--model.path", str(qwen / "72b"), "--gpus", "512"])
+    assert "The sampler needs the whole model, 135.4 GiB, on each card" in capsys.readouterr().out
+
+
+def test_no_plan_that_fits_is_faster_than_the_chosen_one(qwen):
+    generator = random.Random(0)
+    for gib in (24, 40, 80):
+        setup = setup_of(qwen, "1.5b", "--algorithm ppo", Machine.described(2, 8, gib, 500))
+        chosen = planner.make_plan(setup)
+        others = [
+            dataclasses.replace(other, activation_checkpointing=generator.randint(0, 28))
+            for other in generator.sample(list(planner._candidates(setup)), 500)
+        ]
+        seconds = [sum(timing.step_seconds(setup, each).values()) for each in others if planner.fits(setup, each)]
+        assert planner.fits(setup, chosen)
+        assert sum(timing.step_seconds(setup, chosen).values()) <= min(seconds)
+
+
+def test_older_cards_get_fp16_and_the_portable_path(qwen):
+    v100 = Machine("cuda", 8, 8, 31 * GIB, 60 * GIB, has_bf16=False, has_flash=False)
+    chosen = planner.make_plan(setup_of(qwen, "7b", "--algorithm sft", v100))
+    assert (chosen.dtype, chosen.attention) == ("float16", "portable")
+    for flag in ("dtype bfloat16", "attention flash"):
+        with pytest.raises(planner.UserError, match="A100 or a newer"):
+            planner.make_plan(setup_of(qwen, "7b", f"--system.{flag}", v100))
 
 
 def test_settings_that_are_given_stand(plan):
-    given = dict(
-        sharding="hybrid",
-        gather="update",
-        reduce="update",
-        micro_batch_tokens=77,
-        activation_checkpointing=3,
-        decode_batch=5,
-        kv_pool_tokens=6000,
-    )
-    assert dataclasses.asdict(plan(48, **given)) == given
+    given = dict(sharding="hybrid", dtype="float16", attention="portable", gather="update", reduce="update")
+    given |= dict(micro_batch_tokens=77, activation_checkpointing=3, decode_batch=5, kv_pool_tokens=6000)
+    given |= dict(sampler_memory="release", optimizer_state="host", frozen_models="host")
+    flags = " ".join(f"--system.{name.replace('_', '-')} {value}" for name, value in given.items())
+    assert plan("1.5b", f"--gpus 16 --loss.kl-coef 0.1 {flags}")["system"] == given

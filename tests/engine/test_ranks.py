@@ -25,6 +25,12 @@ OTHERS = {
     "few": ("--rollout.prompts-per-step 1 --rollout.group-size 2 --system.gather block", None),
     "skewed": ("--system.gather block --system.reduce micro_batch --system.micro-batch-tokens 30", "skewed_lengths"),
     "nan": ("--run.steps 1", "nan_on_the_last_rank_once"),
+    "8bit": ("--optim.state 8bit --run.steps 2", None),
+    "fp16": ("--system.dtype float16 --run.export-dtype float32 --run.steps 2", "overflow_on_the_last_rank_twice"),
+    "uneven": (
+        "--run.steps 1 --rollout.prompts-per-step 200 --rollout.max-new-tokens 2",
+        "least_memory_on_the_last_rank",
+    ),
     "reads": ("--run.steps 0", "count_reads"),
     "unshared": ("", "no_shared_folder"),
     "unlike": ("--run.seed {rank}", None),
@@ -40,6 +46,10 @@ FAMILY = {  # with the phases that each adds
         f"{LEAN} --algorithm ppo --reward.model {{here}}/judge --critic.lr 1e-3 --optim.mini-batches 2 "
         "--optim.ppo-epochs 2 --loss.kl-target 0.01 --loss.kl-horizon 12 --run.steps 2",
         "rollout exchange reward_model reference critic policy critic_update refresh",
+    ),
+    "levers": (
+        f"{LEAN} {COMMON} --system.optimizer-state host --system.frozen-models host --system.sampler-memory release",
+        "rollout exchange reference refresh",
     ),
     "dapo": (f"--algorithm dapo {COMMON}", "rollout exchange reference refresh"),
     "distill": ("--algorithm distill --model.teacher {here}/teacher", "rollout exchange teacher refresh"),
@@ -115,6 +125,25 @@ def test_all_ranks_skip_an_update_that_is_not_finite_on_one(launch, folder):
     assert not run.change_from(folder).any()
 
 
+def test_all_ranks_lower_the_loss_scale_when_one_overflows(launch, folder):
+    run = tiny.Run(launch(3) / "fp16")
+    assert [(line["loss_scale"], line["skipped_updates"]) for line in run.steps] == [(2**8, 0)] * 2
+    run.assert_follows(plain.replay(run, folder), folder, "cuda")  # to 16 bits
+
+
+def test_ranks_with_different_memory_take_the_plan_of_the_least(launch):
+    [plan] = {(launch(3) / f"plan-{rank}").read_text() for rank in range(3)}
+    assert plan != (launch(3) / "plan-with-plenty").read_text()
+    assert len(tiny.Run(launch(3) / "uneven").steps) == 1
+
+
+def test_8_bit_state_from_three_ranks_resumes_on_one(launch, folder, train, recipe):
+    recipe.write_text((launch(3) / "8bit/config.toml").read_text())
+    shutil.copytree(launch(3) / "8bit", recipe.parent / "run")
+    flags = "--run.steps", 3, "--run.eval-every", 2
+    train(*flags).assert_same(train(*flags, name="unbroken"), folder)
+
+
 def test_each_rank_reads_only_its_shard(launch, folder):
     counts = [int((launch(3) / f"read-{rank}").read_text()) for rank in range(3)]
     assert sum(counts) == sum(weight.numel() for weight in tiny.weights_of(folder).values())
@@ -146,7 +175,7 @@ def test_the_other_algorithms_equal_one_rank_and_keep_to_the_schedule(launch, fo
     audit.assert_as_scheduled(one, 1, FAMILY[name][1].split())
 
 
-@pytest.mark.parametrize("name", ["ppo", "sft", "reward_model"])
+@pytest.mark.parametrize("name", ["ppo", "sft", "reward_model", "levers"])
 def test_a_checkpoint_of_three_ranks_resumes_on_one(launch, folder, train, recipe, name):
     recipe.write_text((launch(3) / name / "config.toml").read_text())
     shutil.copytree(launch(3) / name, recipe.parent / "run")

@@ -1,0 +1,70 @@
+"""Run a trial as rank 0 of a simulated world, on one card: true sizes, FSDP2's real streams, and no traffic.
+
+    python bench/simulated.py RANKS [RECIPE] --run.trial-steps 2 [--section.key VALUE ...]
+
+torch's fake process group stands in for NCCL, and the other ranks are taken to have what this one has.
+"""
+
+import copy
+import math
+import os
+import random
+import sys
+from typing import Any
+from unittest import mock
+
+os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")  # as `minirl train` does
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from minirl import recipe, rl, supervised
+from minirl.algorithms import is_supervised
+from minirl.data.episode import Episode
+from minirl.engine import learner
+from minirl.engine.ranks import Ranks
+
+dealt, shared = mock.Mock(wraps=learner.deal), []
+
+
+class Simulated(Ranks):
+    def gather(self, value: Any) -> list[Any]:
+        return [value] * self.count
+
+    def share(self, items: list[Any]) -> list[Any]:
+        shared[:] = items
+        return items[: math.ceil(len(items) / self.count)]  # the largest share
+
+    def concatenate(self, items: list[Any]) -> list[Any]:
+        """Episodes, or a model's outputs for them. In a trial all are equally long, so any can stand for another."""
+        if not isinstance(items[0], Episode):
+            return [(number, items[number % len(items)][1]) for number in range(len(dealt.call_args.args[0]))]
+        for episode in shared[len(items) :]:
+            own = {"group": episode.group, "prompt_ids": episode.prompt_ids, "reward": random.random()}
+            vars(episode).update(vars(copy.deepcopy(items[0])) | own)
+        return list(shared)
+
+
+def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:
+    output_tensor.view(-1, input_tensor.numel())[1:] = input_tensor  # rank 0's own part is in place already
+
+
+def reduce_scatter(output: torch.Tensor, input: torch.Tensor, **_: Any) -> None:
+    output.copy_(input[: len(output)])
+
+
+def main() -> None:
+    count, config = int(sys.argv[1]), recipe.parse(sys.argv[2:])
+    if not config.run.trial_steps:
+        sys.exit("Only a trial can be simulated. Give --run.trial-steps.")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+    dist.all_gather_into_tensor = dist.all_gather_single = all_gather
+    dist.reduce_scatter_tensor = dist.reduce_scatter_single = reduce_scatter
+    learner.deal = dealt
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    (supervised if is_supervised(config) else rl).train(config, Simulated(0, list(range(count)), device))
+
+
+if __name__ == "__main__":
+    main()

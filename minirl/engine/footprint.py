@@ -1,0 +1,205 @@
+"""The memory that a plan takes on each card, phase by phase, when every sequence has the maximum length.
+
+It is arithmetic on the shapes, and follows what the code allocates. `bench/memory.py` holds it against a card.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.data.packing import KEYS_PER_TOKEN
+from minirl.engine.adam import PIECE
+from minirl.engine.plan import Plan, Setup, sizes_of
+from minirl.memory import GIB
+from minirl.model.architecture import Architecture
+from minirl.model.folder import FILE_BYTES
+from minirl.model.head import CHUNK_TOKENS
+
+ITEMS = (
+    *("weights", "gradients", "optimizer", "reference", "critic", "reward_model", "teacher"),
+    *("sampler", "kv_pool", "activations", "buffers", "slack"),
+)
+_SLACK_SHARE, _SLACK_BYTES = 0.02, 0.2 * GIB  # for gaps between tensors, small ones, and cuBLAS
+_PROCESS_BYTES = {"cuda": 4 * GIB, "cpu": 0.5 * GIB}  # torch itself, and compiling
+Bytes = dict[str, float]  # by item
+
+
+@dataclass(frozen=True)
+class Footprint:
+    phases: dict[str, Bytes]
+    host: Bytes
+    """For each rank."""
+
+    @property
+    def fullest(self) -> str:
+        return max(self.phases, key=lambda phase: sum(self.phases[phase].values()))
+
+    @property
+    def peak(self) -> float:
+        return sum(self.phases[self.fullest].values())
+
+
+def footprint(setup: Setup, plan: Plan) -> Footprint:
+    count, phases = _Count(setup, plan), {}
+    sampler = count.sampler() if setup.samples else {}
+    resting = sampler if plan.sampler_memory == "keep" else {}
+    if setup.samples:
+        phases["rollout"] = [sampler, count.rollout()]
+    for role in setup.shapes:
+        if role not in UPDATE_PHASES:  # a reward model runs between rounds of sampling, and a teacher in evaluation
+            phases[role] = [resting if role == "reference" else sampler, count.scoring(role)]
+    for role in setup.learners:  # an update needs more than its model's scoring pass, or an evaluation
+        phases[UPDATE_PHASES[role]] = [resting, max(count.update(role), count.scoring(role), key=_total)]
+    lasting = count.lasting()
+    return Footprint({phase: _with_slack(_add(lasting, *parts)) for phase, parts in phases.items()}, count.host())
+
+
+def _add(*parts: Bytes) -> Bytes:
+    total: Counter[str] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)
+
+
+def _total(items: Bytes) -> float:
+    return sum(items.values())
+
+
+def _with_slack(items: Bytes) -> Bytes:
+    return items | {"slack": _SLACK_BYTES + _SLACK_SHARE * _total(items)}
+
+
+class _Count:
+    def __init__(self, setup: Setup, plan: Plan) -> None:
+        self._setup, self._plan, self._shards = setup, plan, setup.shards
+        self._size, self._compiled = plan.torch_dtype.itemsize, plan.attention == "flash"
+        self._tokens = max(plan.micro_batch_tokens, setup.indivisible)  # in the fullest micro-batch
+
+    def lasting(self) -> Bytes:
+        """What every phase holds. Each CUDA stream keeps the memory that it has once used, for itself alone."""
+        setup, plan, parts = self._setup, self._plan, []
+        for role in setup.shapes:
+            sizes = setup.sizes(role)
+            if plan.gather == "block" and self._shards > 1:  # the all-gather's stream
+                parts.append({"buffers": sizes.block * self._size * (3 + 1 / self._shards)})
+            if role not in UPDATE_PHASES:
+                parts.append({role: self._shard(role) * (plan.frozen_models == "card")})
+                continue
+            parts.append({"weights" if role == "policy" else role: self._shard(role)})
+            parts.append({"buffers": max(sizes.root, sizes.block) * 4 / self._shards})  # the reduce-scatter's stream
+            if self._shards < setup.machine.ranks:  # there, gradients wait for the one all-reduce across nodes
+                parts.append({"gradients": self._shard(role)})
+            parts.append(
+                {"optimizer": self._moments(role) if plan.optimizer_state == "card" else 2 * self._piece(role)}
+            )
+        if setup.samples:
+            parts.append({"buffers": self._decoding()})  # the CUDA graphs'
+        return _add(*parts)
+
+    def sampler(self) -> Bytes:
+        shape = self._setup.shapes["policy"]
+        return {
+            "sampler": sizes_of(shape, shards=1).whole * self._size,
+            "kv_pool": self._plan.kv_pool_tokens * shape.blocks * _kv_width(shape) * self._size,
+        }
+
+    def rollout(self) -> Bytes:
+        """The larger of a prefill and the sampler's refresh, or the export."""
+        setup, shape, sizes = self._setup, self._setup.shapes["policy"], self._setup.sizes("policy")
+        tokens = min(max(self._plan.micro_batch_tokens, setup.longest_row), self._plan.decode_batch * setup.longest_row)
+        copies = min(tokens * setup.config.rollout.group_size, self._plan.kv_pool_tokens) * _kv_width(shape)
+        prefill: Bytes = {"activations": (tokens * (4 * shape.width + 4 * shape.mlp_width) + copies) * self._size}
+        return max(prefill, {"buffers": (2 * sizes.root + 3 * sizes.block) * self._size}, key=_total)
+
+    def scoring(self, role: Role) -> Bytes:
+        shape, plan = self._setup.shapes[role], self._plan
+        # A reward model has a tokenizer of its own, which may need more tokens for the same text.
+        tokens = max(self._tokens, 2 * self._setup.longest * (role == "reward_model"))
+        blocks = tokens * (4 * shape.width + (2 if self._compiled else 4) * shape.mlp_width) * self._size
+        head = tokens * 3 * shape.width * self._size + self._logits(shape, tokens) * (4 if self._compiled else 16)
+        visiting = self._shard(role) * (role not in UPDATE_PHASES and plan.frozen_models == "host")
+        passing = max(blocks, head, self._setup.sizes(role).root * self._size)  # the last is the root's all-gather
+        return _add({role: visiting}, {"activations": passing, "buffers": self._gathered(role)})
+
+    def update(self, role: Role) -> Bytes:
+        """The fullest of four moments: the backward pass in the head, in a block and at its end, and Adam."""
+        setup, plan, size = self._setup, self._plan, self._size
+        shape, sizes, tokens = setup.shapes[role], setup.sizes(role), min(self._tokens, self._update_tokens())
+        checkpointed = min(plan.activation_checkpointing, shape.blocks)
+        block = self._kept_by_block(shape, tokens)
+        kept = (shape.blocks - checkpointed) * block + (checkpointed + 3) * tokens * shape.width * size
+        table = 0 if shape.scalar else shape.vocabulary * shape.width
+        head = max(self._logits(shape, tokens) * (4 + size if self._compiled else 24), table * size)
+        moments: list[Bytes] = [
+            {"activations": kept + 3 * tokens * shape.width * size, "buffers": table * 4 + head},
+            {
+                "activations": kept + block * (checkpointed == shape.blocks) + tokens * 2 * shape.mlp_width * size,
+                "buffers": table * size + sizes.block * (size + 8),
+            },
+            {"buffers": sizes.root * (size + 4) + sizes.block * 4},
+            {"buffers": self._piece(role)},
+        ]
+        gradients = self._shard(role) + sizes.whole * 4 * (plan.reduce == "update")
+        return _add({"gradients": gradients, "buffers": self._gathered(role)}, max(moments, key=_total))
+
+    def host(self) -> Bytes:
+        setup, plan = self._setup, self._plan
+        moments, weights = (sum(map(count, setup.learners)) for count in (self._moments, self._shard))
+        frozen = sum(map(self._shard, setup.shapes)) - weights
+        saved = (weights + moments * (plan.optimizer_state == "card")) * (setup.config.run.keep_checkpoints > 0)
+        exported = min(FILE_BYTES, setup.sizes("policy").whole * 4)  # after the last save has ended
+        return {
+            "optimizer": moments * (plan.optimizer_state == "host"),
+            "frozen models": frozen * (plan.frozen_models == "host"),
+            "saving": max(saved, exported),
+            "the process": _PROCESS_BYTES[setup.machine.device],
+        }
+
+    def _shard(self, role: Role) -> float:
+        return self._setup.sizes(role).whole * (4 if role in UPDATE_PHASES else self._size) / self._shards
+
+    def _moments(self, role: Role) -> float:
+        return self._shard(role) * (2 if self._setup.config.optim.state == "float32" else 0.505)  # with the scales
+
+    def _piece(self, role: Role) -> float:
+        """What Adam works on at a time, unless its moments are in fp32 on the card already."""
+        elements = min(PIECE, self._setup.sizes(role).root)
+        return elements * (28 if self._setup.config.optim.state == "8bit" else 8)
+
+    def _gathered(self, role: Role) -> float:
+        sizes = self._setup.sizes(role)
+        return (sizes.whole if self._plan.gather == "update" else sizes.root + 2 * sizes.block) * self._size
+
+    def _update_tokens(self) -> int:
+        """The most in an update, over all ranks."""
+        setup, rollout = self._setup, self._setup.config.rollout
+        groups = math.ceil(rollout.prompts_per_step / setup.config.optim.mini_batches)
+        return groups * rollout.group_size * setup.longest if setup.samples else setup.step_tokens
+
+    def _kept_by_block(self, shape: Architecture, tokens: int) -> float:
+        """For the backward pass."""
+        queries, kv = shape.heads * shape.head_width, _kv_width(shape)
+        shares_prompts = self._setup.samples or self._setup.config.algorithm == "reward_model"
+        keys_per_token = min(KEYS_PER_TOKEN, self._setup.config.rollout.group_size) if shares_prompts else 1
+        elements = 4 * shape.width + 2 * queries + 3 * shape.mlp_width + (queries + kv / 2) * shape.qk_norm
+        if self._compiled:
+            elements += keys_per_token * kv
+        else:  # also silu's output, a key and a value for every head, and the mask
+            elements += shape.mlp_width + keys_per_token * 2 * queries + self._setup.longest * shares_prompts
+        return tokens * elements * self._size
+
+    def _logits(self, shape: Architecture, tokens: int) -> int:
+        return 0 if shape.scalar else min(tokens, CHUNK_TOKENS[self._setup.machine.device]) * shape.vocabulary
+
+    def _decoding(self) -> float:
+        setup, shape, rollout = self._setup, self._setup.shapes["policy"], self._setup.config.rollout
+        cut = 4 if rollout.top_k else 44 if rollout.top_p < 1 else 0  # the last is a whole sort
+        row = shape.vocabulary * ((8 if self._compiled else 40) + cut) + 4 * shape.mlp_width * self._size
+        return self._plan.decode_batch * (
+            row + (0 if self._compiled else setup.longest * _kv_width(shape) * self._size)
+        )
+
+
+def _kv_width(shape: Architecture) -> int:
+    return 2 * shape.kv_heads * shape.head_width

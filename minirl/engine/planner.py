@@ -1,0 +1,188 @@
+"""Chooses the `system` settings that were left automatic: the fastest plan that fits, or what would make one fit.
+
+The choice is a function of the `Setup` alone. No choice changes the maths beyond rounding.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from typing import Any
+
+from minirl.config import override
+from minirl.engine.footprint import footprint
+from minirl.engine.plan import Plan, Setup
+from minirl.engine.timing import step_seconds
+from minirl.errors import UserError
+
+_MICRO_BATCH_TOKENS = {  # beyond the last, larger is no faster
+    "cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
+    "cpu": (512, 1024, 2048),
+}
+_MOST_DECODE_BATCH = {"cuda": 512, "cpu": 64}
+_EVALUATION_BATCH = 64
+_POOL_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the sequences that could run at once
+_MOST_RANKS = 1024
+
+
+def make_plan(setup: Setup) -> Plan:
+    """The fastest that fits. If none does, the one that comes nearest."""
+    _check_given(setup)
+    leanest = min(_candidates(setup, lean=True), key=lambda plan: sum(shortfall(setup, plan)))
+    if not fits(setup, leanest):
+        return leanest
+
+    def cost(plan: Plan) -> tuple[float, int]:
+        return sum(step_seconds(setup, plan).values()), -plan.decode_batch  # a wider batch speeds up evaluation
+
+    # Of equally fast plans, the leaner comes first. Checkpointing only slows one down, so few need trying.
+    best, best_cost = leanest, (math.inf, 0)
+    for least_cost, plan in sorted(((cost(plan), plan) for plan in _candidates(setup)), key=lambda pair: pair[0]):
+        if least_cost >= best_cost:
+            break
+        if (fitting := _checkpointed_to_fit(setup, plan)) and cost(fitting) < best_cost:
+            best, best_cost = fitting, cost(fitting)
+    return best
+
+
+def shortfall(setup: Setup, plan: Plan) -> tuple[float, float]:
+    """The bytes that each card lacks, and those that each rank lacks on its host."""
+    needs, machine = footprint(setup, plan), setup.machine
+    host = sum(needs.host.values()) + needs.peak * (machine.device == "cpu")
+    return max(needs.peak - setup.available_bytes, 0), max(host - machine.host_bytes, 0)
+
+
+def fits(setup: Setup, plan: Plan) -> bool:
+    return not any(shortfall(setup, plan))
+
+
+def remedies(setup: Setup) -> list[str]:
+    """For a run that does not fit: the changes of which any one would make it."""
+    found: list[str] = []
+    for changes in _changes(setup):
+        works = (text for text, changed in changes if any(fits(changed, p) for p in _candidates(changed, lean=True)))
+        found += itertools.islice(works, 1)
+    return found
+
+
+def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
+    """Each kind of change, from its mildest form on."""
+    config, machine = setup.config, setup.machine
+
+    def setting(name: str, value: Any, **sizes: Any) -> tuple[str, Setup]:
+        return f"--{name.replace('_', '-')} {value}", replace(setup, config=override(config, {name: value}), **sizes)
+
+    def halves(number: int) -> list[int]:
+        return [number >> times for times in range(1, 5) if number >> times > 1]
+
+    if machine.device == "cuda":
+        counts = [machine.ranks << times for times in range(1, 11) if machine.ranks << times <= _MOST_RANKS]
+        yield [(f"{count} such cards", replace(setup, machine=replace(machine, ranks=count))) for count in counts]
+    if setup.samples:
+        yield [setting("rollout.max_new_tokens", tokens) for tokens in halves(config.rollout.max_new_tokens)]
+    limit = "data.max_prompt_tokens" if setup.samples else "data.max_tokens"
+    yield [setting(limit, tokens, longest_row=tokens) for tokens in halves(setup.longest_row)]
+    yield [setting("optim.state", "8bit")]
+    yield [setting("run.keep_checkpoints", 0)]
+    yield [setting("system.memory_limit_gib", 0)]
+    yield [setting("system.sharding", "full")]
+    given = [each.name for each in fields(Plan)[1:] if getattr(config.system, each.name) != "auto"]
+    yield from ([setting(f"system.{name}", "auto")] for name in given)
+    if len(given) > 1:
+        automatic = override(config, {f"system.{name}": "auto" for name in given})
+        yield [(f"{', '.join(f'system.{name}' for name in given)} all at auto", replace(setup, config=automatic))]
+
+
+def _candidates(setup: Setup, lean: bool = False) -> Iterator[Plan]:
+    """All that the given settings leave open, with the least checkpointing. `lean`: the few that could need least."""
+    system, machine = setup.config.system, setup.machine
+
+    def open_to(name: str, *leanest_first: Any) -> list[Any]:
+        given = getattr(system, name)
+        return [given] if given != "auto" else list(dict.fromkeys(leanest_first[: 1 if lean else None]))
+
+    def places(name: str, matters: bool) -> list[Any]:
+        """The host has a limit too, so neither is the leaner."""
+        given = getattr(system, name)
+        return [given] if given != "auto" else ["card", "host"][: 1 + (matters and machine.device == "cuda")]
+
+    dtype, attention = _arithmetic(setup)
+    blocks = _checkpointing(setup)[-1 if lean else 0]
+    choices = itertools.product(
+        open_to("gather", "block", "update"),
+        open_to("reduce", "micro_batch", "update"),
+        open_to("micro_batch_tokens", *(max(n, setup.indivisible) for n in _MICRO_BATCH_TOKENS[machine.device])),
+        _sampler_sizes(setup)[: 1 if lean else None],
+        open_to("sampler_memory", *["release"] * setup.samples, "keep"),
+        places("optimizer_state", True),
+        places("frozen_models", len(setup.shapes) > len(setup.learners)),
+    )
+    for gather, reduce, tokens, sampler, *rest in choices:
+        yield Plan(system.sharding, dtype, attention, gather, reduce, tokens, blocks, *sampler, *rest)
+
+
+def _sampler_sizes(setup: Setup) -> list[tuple[int, int]]:
+    """(decode_batch, kv_pool_tokens), smallest first. A pool holds more sequences if their prompts are short."""
+    config, system = setup.config, setup.config.system
+    if not setup.samples:
+        return [(1, 1)]
+    wanted = max(setup.episodes, _EVALUATION_BATCH * bool(config.data.eval or config.data.eval_fraction))
+    most = (
+        min(wanted, _MOST_DECODE_BATCH[setup.machine.device]) if system.decode_batch == "auto" else system.decode_batch
+    )
+    counts = {max(1, round(share * limit)) for share in _POOL_SHARES for limit in (most, min(most, setup.episodes))}
+    sizes = {
+        (
+            min(most, 2 * count) if system.decode_batch == "auto" else most,
+            count * setup.longest if system.kv_pool_tokens == "auto" else system.kv_pool_tokens,
+        )
+        for count in counts
+    }
+    return sorted(sizes)
+
+
+def _checkpointing(setup: Setup) -> range:
+    blocks, given = (
+        max(setup.shapes[role].blocks for role in setup.learners),
+        setup.config.system.activation_checkpointing,
+    )
+    count = min(given, blocks) if isinstance(given, int) else blocks
+    return range(0 if given == "auto" else count, count + 1)
+
+
+def _checkpointed_to_fit(setup: Setup, plan: Plan) -> Plan | None:
+    plans = [replace(plan, activation_checkpointing=count) for count in _checkpointing(setup)]
+    if not fits(setup, plans[-1]):
+        return None
+    return plans[bisect.bisect_left(plans, True, key=lambda each: fits(setup, each))]
+
+
+def _arithmetic(setup: Setup) -> tuple[Any, Any]:
+    """The dtype and the attention, which follow from the cards and not from their memory."""
+    system, machine = setup.config.system, setup.machine
+    usual = "float32" if machine.device == "cpu" else "bfloat16" if machine.has_bf16 else "float16"
+    dtype = usual if system.dtype == "auto" else system.dtype
+    odd_heads = any(shape.head_width % 8 or shape.head_width > 256 for shape in setup.shapes.values())
+    flash = machine.device == "cuda" and machine.has_flash and dtype != "float32" and not odd_heads
+    return dtype, "flash" if flash and system.attention != "portable" else "portable"
+
+
+def _check_given(setup: Setup) -> None:
+    system = setup.config.system
+    if setup.machine.ranks % setup.shards:
+        raise UserError(
+            f'system.sharding = "hybrid" needs nodes of one size, but {setup.shards} does not divide the GPUs.'
+        )
+    if system.dtype == "bfloat16" and not setup.machine.has_bf16:
+        raise UserError("system.dtype is bfloat16, which takes an A100 or a newer card. Set it to auto.")
+    if system.attention == "flash" and _arithmetic(setup)[1] != "flash":
+        raise UserError(
+            "system.attention is flash, which takes an A100 or a newer NVIDIA card, a 16-bit system.dtype, "
+            "and a head_dim that is a multiple of 8, up to 256. Set it to auto."
+        )
+    if setup.samples and system.kv_pool_tokens != "auto" and system.kv_pool_tokens < setup.longest:
+        raise UserError(
+            f"system.kv_pool_tokens is {system.kv_pool_tokens}, but the longest prompt and "
+            f"rollout.max_new_tokens need {setup.longest}."
+        )

@@ -1,0 +1,66 @@
+"""This process's memory: its cap, its peak, tensors that give theirs up for a while, and page-locked ones."""
+
+import functools
+import math
+import mmap
+import resource
+import sys
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+GIB = 2**30
+
+
+def cap(device: torch.device, gib: float) -> None:
+    """Let torch reserve no more than this on a card. 0 means all of it."""
+    if device.type == "cuda":
+        total = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(gib * GIB / total, 1.0) or 1.0, device)
+
+
+def usage(device: torch.device) -> dict[str, float]:
+    """So far. A retry is the allocator running short, and stopping the card to give back all that it has cached."""
+    if device.type != "cuda":
+        unit = 1 if sys.platform == "darwin" else 1024
+        return {"peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB, "allocator_retries": 0}
+    stats = torch.cuda.memory_stats(device)
+    return {"peak_gib": stats["reserved_bytes.all.peak"] / GIB, "allocator_retries": stats["num_alloc_retries"]}
+
+
+class Released:
+    """Frees the memory under some tensors. They stay the same objects, so views of them and compiled code hold."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self._sizes = {tensor.untyped_storage(): tensor.untyped_storage().nbytes() for tensor in tensors}
+        for storage in self._sizes:
+            storage.resize_(0)
+
+    def reclaim(self) -> None:
+        """Gives them memory again, at new addresses and with nothing in it."""
+        for storage, size in self._sizes.items():
+            storage.resize_(size)
+
+
+def host_zeros(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the host, and page-locked if `device` is a card, which can then copy it while it computes.
+
+    torch's own `pin_memory` rounds each size up to a power of two, which nearly doubles Qwen2.5-7B's.
+    """
+    shape = tuple(shape)
+    if device.type != "cuda" or not math.prod(shape):
+        return torch.zeros(shape, dtype=dtype)
+    pages = _Pages(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    tensor = torch.frombuffer(pages, dtype=dtype).view(shape).zero_()  # touches the pages with all cores
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), len(pages), 0))
+    pages.unlock = functools.partial(torch.cuda.cudart().cudaHostUnregister, tensor.data_ptr())
+    return tensor
+
+
+class _Pages(mmap.mmap):
+    unlock: Callable[[], object] | None = None
+
+    def __del__(self) -> None:
+        if self.unlock:
+            self.unlock()
