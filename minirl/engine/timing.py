@@ -1,7 +1,7 @@
 """A rough estimate of a step's seconds, which is how the planner tells the faster of two plans.
 
 It takes a usual step, in which prompts have their full length, and completions half of theirs but for the
-longest. Nothing is taken to overlap. The speeds are fixed, so that every rank, and `minirl plan`, rank plans alike.
+longest. No transfer is taken to overlap with arithmetic. The speeds are fixed, so that every rank, and `minirl plan`, rank plans alike.
 """
 
 import math
@@ -16,8 +16,8 @@ FLOPS = 0.55 * 312e12
 MEMORY_SPEED = 0.75 * 2.0e12  # bytes a second, as are the next three
 NVLINK_SPEED = 0.75 * 300e9
 NETWORK_SPEED = 0.75 * 25e9  # for each card
-HOST_SPEED = 0.75 * 32e9
-_BLOCK_SECONDS = 5e-4  # the fixed cost of one block's pass over a micro-batch
+HOST_SPEED = 0.5 * 32e9
+_LAUNCH_SECONDS, _BLOCK_SECONDS = 5e-4, 1e-4  # the fixed cost of one block's pass: on the host, and on the card
 _DECODE_BLOCK_SECONDS = 5e-5
 _HOP_SECONDS = 5e-6  # from one rank of a collective's ring to the next
 _CAPTURE_SECONDS = 1.0
@@ -98,7 +98,8 @@ def _arithmetic(setup: Setup, plan: Plan, work: Pass) -> float:
     # Bytes that a parameter moves within the card in a micro-batch: to gather it, and to add up its gradient.
     moved = 6 * (plan.gather == "block") * (1 + work.learns) + work.learns * (10 if plan.reduce == "update" else 20)
     fixed = forwards * shape.blocks * _BLOCK_SECONDS + moved * parameters / MEMORY_SPEED
-    return work.tokens * forward * forwards / FLOPS + work.micro_batches * fixed
+    on_card = work.tokens * forward * forwards / FLOPS + work.micro_batches * fixed
+    return max(on_card, work.micro_batches * forwards * shape.blocks * _LAUNCH_SECONDS)
 
 
 def _collective(setup: Setup, row: Collective) -> float:
