@@ -28,7 +28,7 @@ from minirl import cli
 
 DIGITS, NEW_TOKENS = 5, 60
 SFT_ROWS, RL_ROWS, HELD_OUT_ROWS = 30_000, 10_000, 1000  # no sum is in two of them
-SFT_STEPS, SAVE_EVERY, RL_STEPS = 600, 10, 100
+SFT_STEPS, SAVE_EVERY, RL_STEPS = 400, 10, 60
 START_RL_AT, MOST_AFTER_SFT, LEAST_GAIN = 0.3, 0.6, 0.15
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '?' if m.role == 'user' else eos_token }}{% endfor %}"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

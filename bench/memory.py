@@ -35,7 +35,7 @@ TRIAL_CASES = {
     "grpo-7b": ("grpo-7b", "Qwen2.5-7B", 8, ""),
     "ppo-reward-model": ("ppo-reward-model", "Qwen2.5-7B", 8, "--reward.model {classifier}"),
     "sft-fp16": ("sft-fp16", "Qwen2.5-7B", 8, "--system.memory-limit-gib 31 --system.attention portable"),
-    "grpo-14b": ("grpo-7b", "Qwen2.5-14B", 8, ""),
+    "grpo-14b": ("grpo-7b", "Qwen2.5-14B", 8, "--rollout.prompts-per-step 16 --optim.mini-batches 1"),
 }
 
 

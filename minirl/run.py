@@ -90,7 +90,7 @@ class Run:
             return
         if job.config.run.trial_steps:
             used = f"{metrics['peak_gib']:.1f} GiB, with {metrics['allocator_retries']} allocator retries"
-            say(f"The trial passed, and saved nothing. Planned: {plans.peak(job.setup, job.plan)}. Used: {used}.")
+            say(f"The trial passed. Planned: {plans.peak(job.setup, job.plan)}. Used: {used}.")
         else:
             say(f"The trained model is in {job.folder.model}")
 

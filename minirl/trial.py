@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from minirl.algorithms import is_supervised, model_settings
 from minirl.config import Config, flatten, override
-from minirl.model.architecture import Architecture
 from minirl.model.folder import locate
+from minirl.sources import find_shapes
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 _REWARD = "def reward(completion, completion_ids):\n    return sum(completion_ids) % 1000 / 1000\n"
@@ -28,14 +28,12 @@ _REWARD = "def reward(completion, completion_ids):\n    return sum(completion_id
 def stand_ins(config: Config) -> Iterator[Config]:
     """The settings of the trial. Each rank has its own folder, with the same content."""
     with tempfile.TemporaryDirectory(prefix="minirl-trial-") as name:
-        folder, settings = Path(name), {}
-        for setting in dict.fromkeys(model_settings(config).values()):
-            found = locate(setting, flatten(config)[setting], ["config.json"], show_progress=False) / "config.json"
-            settings[setting] = Architecture.read(found), found
-        words = min(shape.vocabulary for shape, _ in settings.values())
-        changes: dict[str, Any] = {
-            setting: _write_model(folder / setting, found, words) for setting, (_, found) in settings.items()
-        }
+        folder, settings = Path(name), flatten(config)
+        words = min(shape.vocabulary for shape in find_shapes(config, show_progress=False).values())
+        changes: dict[str, Any] = {}
+        for setting in set(model_settings(config).values()):
+            source = locate(setting, settings[setting], ["config.json"], show_progress=False)
+            changes[setting] = _write_model(folder / setting, source / "config.json", words)
 
         rows = [json.dumps(row) + "\n" for row in _rows(config, words)]
         (folder / "train.jsonl").write_text("".join(rows))

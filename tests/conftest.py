@@ -5,7 +5,9 @@ import torch
 import transformers
 
 from minirl.cli import main
-from tests import tiny
+
+pytest.register_assert_rewrite("tests.tiny", "tests.engine.audit")
+from tests import tiny  # noqa: E402
 
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 transformers.logging.disable_progress_bar()

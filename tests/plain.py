@@ -18,21 +18,30 @@ from tests import tiny
 
 
 class Learner:
-    def __init__(self, model, optim, lr, warmup, steps):
+    """As in mixed precision, Adam moves fp32 master weights, and the model has them rounded to the run's dtype.
+
+    That matters here: the tiny models start on bf16's grid, so a small first update changes no output.
+    """
+
+    def __init__(self, model, config, lr, warmup, steps):
+        optim, self.dtype = config.optim, getattr(torch, config.system.dtype)
         self.model, self.limit = model, optim.max_grad_norm
         model.model.embed_tokens.padding_idx = None  # transformers would not learn the end token's embedding
-        self.start = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-        groups = [{"params": [p], "weight_decay": optim.weight_decay * (p.ndim > 1)} for p in model.parameters()]
+        self.start, self.master = ({name: w.detach().clone() for name, w in model.named_parameters()} for _ in range(2))
+        groups = [{"params": [p], "weight_decay": optim.weight_decay * (p.ndim > 1)} for p in self.master.values()]
         self.adam = torch.optim.AdamW(groups, lr=lr, betas=optim.betas)
         warmup = math.ceil(warmup * steps if warmup < 1 else warmup)
         kind = {"constant": "constant_with_warmup"}.get(optim.schedule, optim.schedule)
         self.schedule = transformers.get_scheduler(kind, self.adam, warmup, steps)
 
     def update(self, loss):
-        self.adam.zero_grad()
+        self.model.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.limit).item()
+        for name, weight in self.model.named_parameters():
+            self.master[name].grad = weight.grad
         self.adam.step()
+        self.model.load_state_dict({name: weight.to(self.dtype) for name, weight in self.master.items()}, strict=False)
         return norm
 
     def end_step(self):
@@ -41,7 +50,7 @@ class Learner:
         return rate
 
     def change(self):
-        return torch.cat([(self.model.get_parameter(name) - self.start[name]).flatten() for name in sorted(self.start)])
+        return torch.cat([(self.master[name] - self.start[name]).flatten() for name in sorted(self.start)])
 
 
 def load_scalar_model(folder):
@@ -56,11 +65,11 @@ def replay(run, folder):
     """Gives `metrics` for each step, and the whole `change` in the policy's weights and the critic's."""
     config = recipe.parse([str(run.path / "config.toml")])
     loss, optim, solo = config.loss, config.optim, config.critic.solo_steps
-    policy = Learner(tiny.load_reference(folder), optim, optim.lr, optim.warmup_steps, config.run.steps - solo)
+    policy = Learner(tiny.load_reference(folder), config, optim.lr, optim.warmup_steps, config.run.steps - solo)
     frozen = {"reference": tiny.load_reference(folder), "teacher": tiny.load_reference(config.model.teacher or folder)}
     critic_folder = {"policy": folder, "reward_model": config.reward.model}.get(config.critic.path, config.critic.path)
     critic = load_scalar_model(critic_folder)
-    critic = Learner(critic, optim, config.critic.lr, config.critic.warmup_steps, config.run.steps)
+    critic = Learner(critic, config, config.critic.lr, config.critic.warmup_steps, config.run.steps)
 
     def logprobs(model, e):
         distributions = tiny.reference_distributions(model, e.prompt_ids, e.completion_ids, config.rollout.temperature)
@@ -200,7 +209,7 @@ def replay_supervised(run, folder, rows_by_step, held_out):
     """Rows are in the forms that `tiny.write_supervised` writes."""
     config = recipe.parse([str(run.path / "config.toml")])
     model = tiny.load_reference(folder) if config.algorithm == "sft" else load_scalar_model(folder)
-    learner = Learner(model, config.optim, config.optim.lr, config.optim.warmup_steps, config.run.steps)
+    learner = Learner(model, config, config.optim.lr, config.optim.warmup_steps, config.run.steps)
     measure = likelihood if config.algorithm == "sft" else preference
     lines = []
     for rows in rows_by_step:

@@ -57,7 +57,8 @@ class Optimizer:
         self._counters = {name: counters.get(self.prefix + name, first) for name, first in _COUNTERS.items()}
 
     def metrics(self, step: int) -> dict[str, float]:
-        metrics = {"lr": self._rate(step), "skipped_updates": self._counters["skipped"], "loss_scale": self.loss_scale}
+        metrics = {"lr": self._rate(step), "skipped_updates": self._counters["skipped"]}
+        metrics |= {"loss_scale": self.loss_scale} if self._plan.dtype == "float16" else {}
         return {self.prefix + name: value for name, value in metrics.items()}
 
     @property

@@ -1,7 +1,8 @@
 """A rough estimate of a step's seconds, which is how the planner tells the faster of two plans.
 
 It takes a usual step, in which prompts have their full length, and completions half of theirs but for the
-longest. No transfer is taken to overlap with arithmetic. The speeds are fixed, so that every rank, and `minirl plan`, rank plans alike.
+longest. No transfer is taken to overlap with arithmetic. The speeds are fixed, so that all ranks and
+`minirl plan` come to the same choice.
 """
 
 import math

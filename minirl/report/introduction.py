@@ -21,9 +21,12 @@ def introduction(
     changed = [name for name in settings if settings[name] != usual[name]]
     parts = {name for each in ALGORITHMS.values() for name in each} - {"optim.lr", *unused}
     departures = "".join(f", {name} = {settings[name]} and not {usual[name]}" for name in changed if name in parts)
+    trial = config.run.trial_steps > 0
     models = [
-        f"{settings[setting]} as the {role.replace('_', ' ')}" for role, setting in model_settings(config).items()
+        f"{'random weights' if trial else settings[setting]} as the {role.replace('_', ' ')}"
+        for role, setting in model_settings(config).items()
     ]
+    run = "a trial on made-up rows, which saves nothing" if trial else config.run.dir
     kind = "prompts" if isinstance(train, Prompts) else "examples"
     notes = [*train.notes, *(f"of those held out, {note}" for note in held_out.notes)]
     lines = [
@@ -32,8 +35,7 @@ def introduction(
         "; ".join([f"data    {len(train.kept)} {kind}, and {len(held_out.kept)} held out", *notes]),
         f"ranks   {setup.machine.ranks} on {setup.machine.device}, each with {plans.peak(setup, plan)}",
         f"system  {plans.choices(setup, plan)}",
-        f"run     {'a trial, with random weights and made-up rows' if config.run.trial_steps else config.run.dir}"
-        + ("" if resumed_at is None else f", resuming from step {resumed_at}"),
+        f"run     {run}" + ("" if resumed_at is None else f", resuming from step {resumed_at}"),
     ]
     if ignored := [name for name in changed if name in unused and not name.startswith("system.")]:
         warnings = [*warnings, f"these settings have no effect on this run: {', '.join(ignored)}."]
