@@ -8,6 +8,8 @@ It exits with 1 if a run fails or retries an allocation, or if a plan is below t
 import argparse
 import json
 import re
+import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -42,7 +44,7 @@ TRIAL_CASES = {
 def command(case: str, folder: Path, scratch: Path) -> list[Any]:
     if case in WORKLOAD_CASES:
         workload, steps, more = WORKLOAD_CASES[case]
-        flags = [*settings(workload, folder, steps), *(as_ppo(workload, folder) if case == "math-ppo" else [])]
+        flags = [*settings(workload, folder, steps + 1), *(as_ppo(workload, folder) if case == "math-ppo" else [])]
         return ["-m", "minirl", "train", *flags, *more.split(), "--run.dir", scratch]
     recipe, architecture, ranks, more = TRIAL_CASES[case]
     config_of(architecture).save_pretrained(scratch / "policy")
@@ -66,16 +68,21 @@ def measure(case: str, folder: Path) -> dict[str, Any]:
             for line in run.stdout:
                 print(line, end="", file=sys.stderr, flush=True)
                 console += line
-        if run.returncode:
+                if case in WORKLOAD_CASES and re.match(rf"step +{WORKLOAD_CASES[case][1]}/", line):
+                    run.terminate()  # it was given one step more, so that it never comes to the export
+        if run.returncode not in (0, 128 + signal.SIGTERM):
             return {"case": case, "ok": False}
+        timed = {}
         if case in WORKLOAD_CASES:
-            last = read_lines(scratch / "metrics.jsonl")[-1]
-            peak, retries = round(last["peak_gib"], 1), last["allocator_retries"]
+            _, *steps = read_lines(scratch / "metrics.jsonl")
+            peak, retries = round(steps[-1]["peak_gib"], 1), steps[-1]["allocator_retries"]
+            names = [name for name in steps[0] if name.endswith("seconds")]
+            timed = {name: round(statistics.median(step[name] for step in steps), 2) for name in names}
         else:
             peak, retries = map(json.loads, re.search(r"Used: (\S+) GiB, with (\d+)", console).groups())
     planned = float(re.search(r"(\S+) GiB at the peak", console)[1])
     result = {"case": case, "ok": peak <= planned <= MOST_ABOVE * peak and not retries}
-    result |= {"planned_gib": planned, "peak_gib": peak, "allocator_retries": retries}
+    result |= {"planned_gib": planned, "peak_gib": peak, "allocator_retries": retries, **timed}
     return result | {"system": re.search(r"^system +(.*)", console, re.MULTILINE)[1]}
 
 

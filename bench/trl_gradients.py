@@ -49,10 +49,10 @@ Update = dict[str, tuple[Tensor, Tensor]]  # each parameter's weight and gradien
 def our_updates(flags: list[str]) -> list[Update]:
     updates, step = [], Optimizer.step
 
-    def recording(optimizer: Optimizer, number: int) -> float:
+    def recording(optimizer: Optimizer, number: int, norm: float) -> None:
         weights = optimizer._parameters.items()
         updates.append({name: (local(w).detach().clone(), local(w.grad).clone()) for name, w in weights})
-        return step(optimizer, number)
+        step(optimizer, number, norm)
 
     with mock.patch.object(Optimizer, "step", recording):
         cli.main(["train", *flags, "--optim.lr=5e-3", "--system.micro-batch-tokens=150"])

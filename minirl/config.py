@@ -215,7 +215,7 @@ class SystemConfig:
     reduce: Auto | Reduce = "auto"
     """Reduce gradients once for an update, or after each micro-batch to save memory."""
     micro_batch_tokens: Auto | int = "auto"
-    """The most tokens in one forward pass."""
+    """The most tokens in one backward pass. A pass with no gradient takes up to three times as many."""
     activation_checkpointing: Literal["auto", "all"] | int = "auto"
     """How many blocks compute their activations again in the backward pass, to save memory."""
     decode_batch: Auto | int = "auto"

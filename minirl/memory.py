@@ -17,7 +17,7 @@ def cap(device: torch.device, gib: float) -> None:
     """Let torch reserve no more than this on a card. 0 means all of it."""
     if device.type == "cuda":
         total = torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(min(gib * GIB / total, 1.0) or 1.0, device)
+        torch.cuda.set_per_process_memory_fraction(min(gib * GIB / total, 1.0) or 1.0, device.index)
 
 
 def usage(device: torch.device) -> dict[str, float]:

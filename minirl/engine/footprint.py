@@ -49,7 +49,7 @@ def footprint(setup: Setup, plan: Plan) -> Footprint:
     for role in setup.shapes:
         if role not in UPDATE_PHASES:  # a reward model runs between rounds of sampling, and a teacher in evaluation
             phases[role] = [resting if role == "reference" else sampler, count.scoring(role)]
-    for role in setup.learners:  # an update needs more than its model's scoring pass, or an evaluation
+    for role in setup.learners:  # their passes with no gradient count here too
         phases[UPDATE_PHASES[role]] = [resting, max(count.update(role), count.scoring(role), key=_total)]
     lasting = count.lasting()
     return Footprint({phase: _with_slack(_add(lasting, *parts)) for phase, parts in phases.items()}, count.host())
@@ -74,7 +74,6 @@ class _Count:
     def __init__(self, setup: Setup, plan: Plan) -> None:
         self._setup, self._plan, self._shards = setup, plan, setup.shards
         self._size, self._compiled = plan.torch_dtype.itemsize, plan.attention == "flash"
-        self._tokens = max(plan.micro_batch_tokens, setup.indivisible)  # in the fullest micro-batch
 
     def lasting(self) -> Bytes:
         """What every phase holds. Each CUDA stream keeps the memory that it has once used, for itself alone."""
@@ -115,7 +114,7 @@ class _Count:
     def scoring(self, role: Role) -> Bytes:
         shape, plan = self._setup.shapes[role], self._plan
         # A reward model has a tokenizer of its own, which may need more tokens for the same text.
-        tokens = max(self._tokens, 2 * self._setup.longest * (role == "reward_model"))
+        tokens = max(plan.scoring_tokens, self._setup.indivisible * (2 if role == "reward_model" else 1))
         blocks = tokens * (4 * shape.width + (2 if self._compiled else 4) * shape.mlp_width) * self._size
         head = tokens * 3 * shape.width * self._size + self._logits(shape, tokens) * (4 if self._compiled else 16)
         visiting = self._shard(role) * (role not in UPDATE_PHASES and plan.frozen_models == "host")
@@ -125,7 +124,8 @@ class _Count:
     def update(self, role: Role) -> Bytes:
         """The fullest of four moments: the backward pass in the head, in a block and at its end, and Adam."""
         setup, plan, size = self._setup, self._plan, self._size
-        shape, sizes, tokens = setup.shapes[role], setup.sizes(role), min(self._tokens, self._update_tokens())
+        shape, sizes = setup.shapes[role], setup.sizes(role)
+        tokens = min(max(plan.micro_batch_tokens, setup.indivisible), self._update_tokens())
         checkpointed = min(plan.activation_checkpointing, shape.blocks)
         block = self._kept_by_block(shape, tokens)
         kept = (shape.blocks - checkpointed) * block + (checkpointed + 3) * tokens * shape.width * size

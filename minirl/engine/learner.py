@@ -25,7 +25,7 @@ from minirl.progress import progress
 def score(model: ShardedModel, episodes: Sequence[Episode]) -> None:
     """On every rank, put the model's output for each sampled token in `episode.per_token`, under its role."""
     progress.enter(model.role)
-    batches = _own_batches(model, episodes, whole_groups=False)
+    batches = _own_batches(model, episodes, model.plan.scoring_tokens, whole_groups=False)
     schedule = Schedule.for_scoring(model.plan.gather, len(batches))
     outputs = [model.run(batches[number])[0] for number in model.follow(schedule)]
 
@@ -59,14 +59,14 @@ class Learner:
         """The objective's terms, with no update."""
         model = self.model
         progress.enter(model.role)
-        batches = _own_batches(model, objective.episodes, objective.whole_groups)
+        batches = _own_batches(model, objective.episodes, model.plan.scoring_tokens, objective.whole_groups)
         schedule = Schedule.for_scoring(model.plan.gather, len(batches))
         return self._total([self._terms(objective, batches[number]) for number in model.follow(schedule)])
 
     def _update(self, objective: Objective, step: int) -> dict[str, float]:
         model, optimizer, parts = self.model, self.optimizer, []
         progress.enter(UPDATE_PHASES[model.role])
-        batches = _own_batches(model, objective.episodes, objective.whole_groups)
+        batches = _own_batches(model, objective.episodes, model.plan.micro_batch_tokens, objective.whole_groups)
         for number in model.follow(Schedule.for_update(model.plan.gather, model.plan.reduce, len(batches))):
             terms = self._terms(objective, batches[number])
             (next(iter(terms.values())) * optimizer.loss_scale).backward()
@@ -87,7 +87,7 @@ class Learner:
         return dict(zip(parts[0], map(sum, zip(*self.model.ranks.gather(own.tolist()), strict=True)), strict=True))
 
 
-def _own_batches(model: ShardedModel, episodes: Sequence[Episode], whole_groups: bool) -> list[MicroBatch]:
+def _own_batches(model: ShardedModel, episodes: Sequence[Episode], budget: int, whole_groups: bool) -> list[MicroBatch]:
     ranks = model.ranks
-    shares = deal(episodes, ranks.count, model.plan.micro_batch_tokens, whole_groups)[ranks.rank]
+    shares = deal(episodes, ranks.count, budget, whole_groups)[ranks.rank]
     return [pack(share, ranks.device) for share in shares]

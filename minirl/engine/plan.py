@@ -13,6 +13,7 @@ from minirl.memory import GIB
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
 
+ENOUGH_TOKENS = 16384  # a larger micro-batch is no faster
 # What a card holds outside torch's allocator.
 _CONTEXT_BYTES = 1.5 * GIB  # before a run starts; with the driver's own, it is why "80 GB" has 78.5 GiB free
 _KERNEL_BYTES, _NCCL_BYTES = 0.75 * GIB, 3 * GIB
@@ -38,6 +39,11 @@ class Plan:
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
+
+    @property
+    def scoring_tokens(self) -> int:
+        """The budget in a pass with no gradient. A token takes under a third of the memory there."""
+        return max(self.micro_batch_tokens, min(3 * self.micro_batch_tokens, ENOUGH_TOKENS))
 
 
 @dataclass(frozen=True)

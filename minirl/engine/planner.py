@@ -12,14 +12,11 @@ from typing import Any
 
 from minirl.config import override
 from minirl.engine.footprint import footprint
-from minirl.engine.plan import Plan, Setup
+from minirl.engine.plan import ENOUGH_TOKENS, Plan, Setup
 from minirl.engine.timing import step_seconds
 from minirl.errors import UserError
 
-_MICRO_BATCH_TOKENS = {  # beyond the last, larger is no faster
-    "cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, 16384),
-    "cpu": (512, 1024, 2048),
-}
+_MICRO_BATCH_TOKENS = {"cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, ENOUGH_TOKENS), "cpu": (512, 1024, 2048)}
 _MOST_DECODE_BATCH = {"cuda": 512, "cpu": 64}
 _EVALUATION_BATCH = 64
 _POOL_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the sequences that could run at once

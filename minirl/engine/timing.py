@@ -41,9 +41,9 @@ def passes(setup: Setup, plan: Plan) -> dict[str, Pass]:
         micro_batches = math.ceil(setup.step_tokens / ranks / plan.micro_batch_tokens)
         return {"update": Pass("policy", True, 1, micro_batches, setup.step_tokens / ranks)}
 
-    def dealt(groups: int) -> tuple[int, float]:
+    def dealt(groups: int, budget: int) -> tuple[int, float]:
         """As `packing.deal` does it. Each piece of a group brings the prompt again."""
-        rollout, prompt, budget = setup.config.rollout, setup.longest_row, plan.micro_batch_tokens
+        rollout, prompt = setup.config.rollout, setup.longest_row
         completion = rollout.max_new_tokens / 2
         most = min(math.ceil(rollout.group_size / math.ceil(ranks / groups)), max(1, (budget - prompt) // completion))
         pieces = groups * math.ceil(rollout.group_size / most)
@@ -52,8 +52,9 @@ def passes(setup: Setup, plan: Plan) -> dict[str, Pass]:
         return min(own, math.ceil(own * size / budget)), own * size
 
     groups, updates = setup.config.rollout.prompts_per_step, optim.mini_batches * optim.ppo_epochs
-    found = {role: Pass(role, False, 1, *dealt(groups)) for role in setup.shapes if role != "policy" or updates > 1}
-    share = dealt(math.ceil(groups / optim.mini_batches))
+    whole = dealt(groups, plan.scoring_tokens)
+    share = dealt(math.ceil(groups / optim.mini_batches), plan.micro_batch_tokens)
+    found = {role: Pass(role, False, 1, *whole) for role in setup.shapes if role != "policy" or updates > 1}
     return found | {UPDATE_PHASES[role]: Pass(role, True, updates, *share) for role in setup.learners}
 
 
