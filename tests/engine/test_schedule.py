@@ -61,8 +61,8 @@ def ranks(device):
 def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather, reduce):
     wire, micro_batches, deal, generate = Wire(), [], learner.deal, Sampler.generate
 
-    def counting_deal(*arguments):
-        shares = deal(*arguments)
+    def counting_deal(episodes, count, budget, whole_groups):
+        shares = deal(episodes, count, 30, whole_groups)  # alone, a rank can learn only from what it has scored itself
         micro_batches.append(len(shares[0]))
         return shares
 
@@ -75,15 +75,16 @@ def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather
     monkeypatch.setattr(Sampler, "generate", silent_generate)
     flags = f"""{recipe} --run.dir {recipe.parent}/run --run.steps {STEPS} --data.eval --loss.kl-coef 0.1
         --run.keep-checkpoints 0 --rollout.prompts-per-step 64
-        --system.micro-batch-tokens 15 --system.activation-checkpointing 1
+        --system.activation-checkpointing 1
         --system.gather {gather} --system.reduce {reduce}"""
     with wire:
         rl.train(recipes.parse(flags.split()), ranks)
 
-    blocks, scored, passes = tiny.shape_of(folder).blocks, sum(micro_batches[::2]), sum(micro_batches[1::2])
+    blocks, passes = tiny.shape_of(folder).blocks, sum(micro_batches[::2])
+    assert micro_batches[::2] == micro_batches[1::2]  # the reference's, and the update's
     units = blocks + 1
     for_sampler, for_export = (STEPS + 1) * units, len(tiny.weights_of(folder))
-    for_policy_and_reference = 2 * STEPS * units if gather == "update" else 2 * STEPS + (scored + 2 * passes) * blocks
+    for_policy_and_reference = 2 * STEPS * units if gather == "update" else 2 * STEPS + 3 * passes * blocks
     assert min(micro_batches) > 1
     assert Counter(wire.sent) == {
         "allgather": for_sampler + for_policy_and_reference + for_export,
