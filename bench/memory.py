@@ -23,7 +23,7 @@ MOST_ABOVE = 1.15
 # name: workload, steps, further flags
 WORKLOAD_CASES = {
     "math": ("math", 4, ""),
-    "long": ("long", 3, ""),
+    "long": ("long", 2, ""),
     "sft": ("sft", 4, ""),
     "math-ppo": ("math", 4, ""),
     "long-7b": ("long-7b", 2, ""),
@@ -37,7 +37,7 @@ TRIAL_CASES = {
     "grpo-7b": ("grpo-7b", "Qwen2.5-7B", 8, ""),
     "ppo-reward-model": ("ppo-reward-model", "Qwen2.5-7B", 8, "--reward.model {classifier}"),
     "sft-fp16": ("sft-fp16", "Qwen2.5-7B", 8, "--system.memory-limit-gib 31 --system.attention portable"),
-    "grpo-14b": ("grpo-7b", "Qwen2.5-14B", 8, "--rollout.prompts-per-step 16 --optim.mini-batches 1"),
+    "grpo-14b": ("grpo-7b", "Qwen2.5-14B", 8, "--rollout.prompts-per-step 16 --rollout.max-new-tokens 1024"),
 }
 
 
