@@ -46,6 +46,20 @@ def check(config: Config, reads_data: bool) -> None:
             )
 
 
+def doubts(config: Config) -> list[str]:
+    """Settings that work, but from which the policy can learn little or nothing."""
+    rollout, steps, models = config.rollout, config.run.steps, model_settings(config)
+    greedy = not is_supervised(config) and (rollout.temperature == 0 or rollout.top_k == 1)
+    found = []
+    if greedy and config.loss.advantage in GROUP_ADVANTAGES:
+        found.append("sampling is greedy, so a prompt's completions are all the same, and none has an advantage.")
+    if "critic" in models and 0 < steps <= config.critic.solo_steps:
+        found.append("critic.solo_steps covers the whole run, so the policy never learns.")
+    if 0 < steps <= config.optim.warmup_steps:
+        found.append("optim.warmup_steps covers the whole run, so the rate never reaches optim.lr.")
+    return found
+
+
 def _rules(config: Config) -> list[Rule]:
     data, run = config.data, config.run
     evaluates = bool(data.eval or data.eval_fraction)
@@ -93,6 +107,7 @@ def _rl_rules(config: Config, reads_data: bool) -> list[Rule]:
         ("rollout.temperature", not 0 < rollout.temperature < 1e-6, "0 for greedy, or at least 1e-6"),
         ("reward.timeout_seconds", 0 < reward.timeout_seconds <= 1e6, "above 0 and at most 1,000,000"),
         ("reward.weights", len(reward.weights) in (0, len(reward.functions)), "one for each function"),
+        ("critic.value_clip", config.critic.value_clip > 0, "above 0. A large one turns clipping off"),
         ("loss.gamma", loss.gamma <= 1, "at most 1"),
         ("loss.gae_lambda", loss.gae_lambda <= 1, "at most 1"),
         ("loss.clip_low", loss.clip_low <= 1, "at most 1: it is a distance from 1"),

@@ -116,6 +116,10 @@ def _plan(arguments: list[str]) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     cards, settings = parser.parse_known_args(arguments)
+    own = [f"--{name.replace('_', '-')}" for name in vars(cards)]
+    for flag in (word.partition("=")[0] for word in settings if word.startswith("--")):
+        if "." not in flag and flag != "--algorithm":
+            raise UserError(f"There is no flag {flag}. {suggest(flag, own)}")
     config = recipe.parse(settings, "plan")
 
     from minirl.engine import planner

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 import torch
 
 from minirl import memory, trial
-from minirl.algorithms import Role
+from minirl.algorithms import UPDATE_PHASES, Role
 from minirl.config import Config, DataConfig, flatten, override
 from minirl.data.examples import Examples
 from minirl.data.prompts import Prompts
@@ -59,6 +59,12 @@ class Job(Generic[Data]):
     @property
     def tokenizer(self) -> Tokenizer:
         return self.sources["policy"].tokenizer
+
+    @property
+    def frozen(self) -> dict[str, int]:
+        """Fingerprints of the models that no checkpoint holds, by the setting that gives their path."""
+        roles = [role for role in self.weights if role not in UPDATE_PHASES]
+        return {self.sources[role].setting: self.weights[role].fingerprint() for role in roles}
 
 
 @contextlib.contextmanager
@@ -136,8 +142,6 @@ def _read_inputs(
     ranks.require_same(facts | {"the rows kept": sizes, "torch": str(torch.__version__)})
 
     with ranks.together():
-        for role, source in sources.items():
-            source.check_window(0 if role == "reward_model" else setup.longest)
         if not planner.fits(setup, plan := planner.make_plan(setup)):
             raise UserError(plans.refusal(setup, plan))
         weights = {role: source.weights(watched) for role, source in sources.items() if not config.run.trial_steps}
@@ -189,11 +193,15 @@ def _begin(job: Job[Data]) -> None:
             f"The rows in data.train have changed since the run in {folder.path} began, so its place in them "
             "is lost. Put them back, or give another --run.dir."
         )
+    for setting, fingerprint in job.frozen.items():
+        if job.resumed and job.resumed.frozen.get(setting, fingerprint) != fingerprint:
+            raise UserError(
+                f"The weights at {setting} have changed since the run in {folder.path} began, and it still scores "
+                "with them. Put them back, or give another --run.dir."
+            )
     warnings = list(job.rewards.warnings) if job.rewards else []
     for role, source in job.sources.items():
-        if role not in ("reference", "reward_model") and (longest := job.setup.longest) > (
-            context := source.shape.context
-        ):
+        if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
             warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")
     say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
     resolved = replace(config, system=replace(config.system, **asdict(job.plan)))

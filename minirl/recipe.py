@@ -38,6 +38,8 @@ def parse(arguments: Sequence[str], command: str = "train") -> Config:
         written, name = _anchor(_read_settings(path), path.parent), path.stem
     given = _anchor(_read_flags(flags, _fill_in(written), command), Path.cwd())
     if "run.steps" in given:
+        if given.get("run.epochs"):
+            raise UserError("Both --run.steps and --run.epochs are given. Give one of them.")
         written.pop("run.epochs", None)
     config = _fill_in(written | given)
     config = override(config, {"run.dir": config.run.dir or os.path.realpath(f"runs/{name}")})

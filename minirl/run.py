@@ -32,7 +32,7 @@ class Run:
             self.learners = {role: self._learner(role) for role in self.models if role in UPDATE_PHASES}
             optimizers = [learner.optimizer for learner in self.learners.values()]
             self._checkpoints = Checkpoints(
-                job.folder, job.config.run, optimizers, job.description, job.data_hash, ranks
+                job.folder, job.config.run, optimizers, job.description, job.data_hash, job.frozen, ranks
             )
             if job.resumed:
                 self._checkpoints.restore(job.resumed)

@@ -32,14 +32,6 @@ class Source:
         """Those that both the tokenizer and the model know."""
         return [token for token in self.tokenizer.vocabulary.values() if token < self.shape.vocabulary]
 
-    def check_window(self, longest: int) -> None:
-        shape = self.shape
-        if shape.window is not None and longest > shape.window:
-            raise self.error(
-                f"has a sliding_window of {shape.window} tokens, which is not supported in longer sequences, and these "
-                f"can reach {longest}. Lower rollout.max_new_tokens, data.max_prompt_tokens or data.max_tokens."
-            )
-
     def config_changes(self) -> dict[str, Any]:
         """What `config.json` has to say of the model in this run, and does not yet."""
         if self.shape.scalar == self.stored.scalar:

@@ -150,3 +150,36 @@ def test_dynamic_sampling_is_bounded(train, tmp_path):
     run = train("--algorithm", "dapo", "--rollout.extra-rounds", 2)
     assert [line["prompts_drawn"] for line in run.steps] == [12, 24, 36]
     assert len(run.samples) == 3 * 4 * 3
+
+
+def test_a_resume_is_refused_if_a_frozen_model_has_changed(train, tmp_path, capsys):
+    flags = "--model.path", tiny.write_model(tmp_path / "start"), "--loss.kl-coef", 0.1
+    train(*flags, "--run.steps", 1)
+    tiny.write_model(tmp_path / "start", spread=0.13)
+    with pytest.raises(SystemExit, match="1"):
+        train(*flags)
+    assert "The weights at model.path have changed" in capsys.readouterr().err
+    tiny.write_model(tmp_path / "start")
+    assert len(train(*flags).steps) == 3
+
+
+def test_a_system_column_reaches_the_policy_and_the_reward_model(train, others, tmp_path):
+    messages = [{"role": "system", "content": "w30"}, {"role": "user", "content": "w8"}]
+    rows = {"column": {"system": "w30", "prompt": "w8"}, "message": {"prompt": messages}}
+    flags = "--reward.model", others / "judge", "--reward.functions", "--data.eval", "--run.steps", 1, "--data.train"
+    column, message = (train(*flags, tiny.write_rows(tmp_path / f"{n}.jsonl", [rows[n]]), name=n) for n in rows)
+    assert column.samples == message.samples
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--rollout.top-k 1", "warning: sampling is greedy"),
+        (f"{PPO} --critic.solo-steps 1", "warning: critic.solo_steps covers"),
+        ("--optim.warmup-steps 100", "warning: optim.warmup_steps covers"),
+        (f"{PPO} --reward.weights 0", "Every episode has the same reward"),
+    ],
+)
+def test_a_run_that_cannot_learn_says_so(train, capsys, flags, said):
+    train(*flags.split(), "--run.steps", 1)
+    assert said in capsys.readouterr().out

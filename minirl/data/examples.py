@@ -17,7 +17,10 @@ from minirl.data.episode import Episode, to_score
 from minirl.data.messages import ROLES, conversation_in, messages_in, prompt_in, render, whole_characters, with_system
 from minirl.data.rows import Row, shuffled
 from minirl.data.tokenizer import CHARACTERS_PER_TOKEN, Tokenizer
-from minirl.data.turns import Span, assistant_spans, mark_turns
+from minirl.data.turns import Span, assistant_spans, mark_turns, render_to_learn
+
+_SIDES = ("chosen", "rejected")
+_LIKE_PROMPTS = ("question", "problem", "instruction", "input", "messages", "conversations", "system")
 
 
 @dataclass(frozen=True)
@@ -132,14 +135,14 @@ def _text_and_turns(row: Row, tokenizer: Tokenizer) -> tuple[str, list[Span] | N
             raise row.error(f"the role {message['role']!r} is not known. Use {', '.join(ROLES)}.")
     while messages and messages[-1]["role"] != "assistant":  # or the last answer would be rendered as history
         messages = messages[:-1]
-    text = render(row, messages, tokenizer, finished=True) if messages else ""
+    text = render_to_learn(row, messages, tokenizer) if messages else ""
     return text, assistant_spans(row, messages, text, tokenizer)
 
 
 def load_pairs(rows: list[Row], tokenizer: Tokenizer, config: DataConfig) -> Examples:
     """For a reward model. A sequence is scored at its end, so a long one is dropped and never cut."""
     limit, examples, long, same = config.max_tokens, Examples(config.tokens_per_step), [], []
-    rendered = [_candidate(row, column, tokenizer) for row in rows for column in ("chosen", "rejected")]
+    rendered = [_candidate(row, column, tokenizer) for row in rows for column in _SIDES]
     encoded = tokenizer.encode([text[: (limit + 1) * CHARACTERS_PER_TOKEN] for text, _ in rendered])
     sequences = [
         tokenizer.up_to_scored_token(tokenizer.as_document(ids) if plain else ids)
@@ -152,6 +155,8 @@ def load_pairs(rows: list[Row], tokenizer: Tokenizer, config: DataConfig) -> Exa
             same.append(row)
         else:
             examples.kept.append(Example(row, [np.array(ids, np.int32) for ids in (chosen, rejected)]))
+    plain = [row for row, (_, is_plain) in zip(rows, rendered[::2], strict=True) if is_plain]
+    examples.note("read", plain, "with no prompt as plain text, without the chat template")
     examples.note("dropped", long, f"longer than data.max_tokens = {limit}")
     examples.note("dropped", same, "whose chosen and rejected are the same tokens")
     return examples
@@ -160,10 +165,16 @@ def load_pairs(rows: list[Row], tokenizer: Tokenizer, config: DataConfig) -> Exa
 def _candidate(row: Row, column: str, tokenizer: Tokenizer) -> tuple[str, bool]:
     """Its text, and whether that is plain: text with no prompt does not go through the template."""
     messages = messages_in(row, column, "assistant")
-    if isinstance(text := row.columns[column], str) and not row.has("prompt"):
-        return whole_characters(row, text), True
+    if not row.has("prompt") and all(isinstance(row.columns.get(side), str) for side in _SIDES):
+        if other := next(filter(row.has, _LIKE_PROMPTS), None):
+            raise row.error(
+                f'the row has "{other}", but no "prompt", so its question would be lost. Give it as "prompt".'
+            )
+        return whole_characters(row, row.text(column)), True
     if not messages:
         raise row.error(f'"{column}" is empty.')
-    if row.has("prompt") and messages[0]["role"] == "assistant":  # many data sets repeat the prompt in both
+    if messages[0]["role"] == "assistant":  # or else it repeats the prompt, as in many data sets
         messages = prompt_in(row) + messages
+    if not any(message["role"] == "assistant" for message in messages):
+        raise row.error(f'"{column}" has no message from the assistant.')
     return render(row, with_system(row, messages), tokenizer, finished=True), False

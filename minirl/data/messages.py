@@ -35,13 +35,16 @@ def prompt_in(row: Row) -> Messages:
     messages = messages_in(row, "prompt", "user")
     if not any(message["content"].strip() for message in messages):
         raise row.error('"prompt" is empty.')
-    return messages
+    return with_system(row, messages)
 
 
 def conversation_in(row: Row) -> Messages | str:
     """What an SFT row holds: messages, or plain text."""
     if row.has("messages") or row.has("conversations"):
-        messages = messages_in(row, "messages" if row.has("messages") else "conversations", "user")
+        column = "messages" if row.has("messages") else "conversations"
+        if isinstance(row.columns[column], str):
+            raise row.error(f'"{column}" is text, but must be a list of messages.')
+        messages = messages_in(row, column, "user")
     elif row.has("instruction") and row.has("output"):
         messages = _from_alpaca(row)
     elif row.has("prompt") and row.has("completion"):

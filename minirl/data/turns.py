@@ -4,6 +4,8 @@ A template may rewrite earlier turns, so the conversation is rendered once, whol
 looked for in that text: rendered again with a mark in the turn's place, it shows what surrounds the turn.
 """
 
+import re
+
 import numpy as np
 
 from minirl.data.episode import common_length
@@ -11,8 +13,18 @@ from minirl.data.messages import render
 from minirl.data.rows import Row
 from minirl.data.tokenizer import Encoding, Messages, Tokenizer
 
-_MARK = "f3a9c1e7b5d20846"
+_MARK, _LAST_MARK = "f3a9c1e7b5d20846", "7d04be61c9a2f358"
 Span = tuple[int, int]  # of characters
+
+
+def render_to_learn(row: Row, messages: Messages, tokenizer: Tokenizer) -> str:
+    """With the last answer whole. DeepSeek-R1's template drops even its reasoning, which is to be learned."""
+    text, (*earlier, last) = render(row, messages, tokenizer, finished=True), messages
+    if all(part.strip() in text for part in re.split("</?think>", last["content"])):
+        return text
+    return render(row, [*earlier, last | {"content": _LAST_MARK}], tokenizer, finished=True).replace(
+        _LAST_MARK, last["content"]
+    )
 
 
 def assistant_spans(row: Row, messages: Messages, text: str, tokenizer: Tokenizer) -> list[Span]:
@@ -22,7 +34,7 @@ def assistant_spans(row: Row, messages: Messages, text: str, tokenizer: Tokenize
         if message["role"] != "assistant":
             continue
         marked = [*messages[:number], {"role": "assistant", "content": _MARK}, *messages[number + 1 :]]
-        before, found, after = render(row, marked, tokenizer, finished=True).partition(_MARK)
+        before, found, after = render_to_learn(row, marked, tokenizer).partition(_MARK)
         if not found or not text.endswith(after):
             raise row.error(f"the chat template leaves no clear place for the assistant's message {number + 1}.")
         # A turn starts where sampling would, which can be before its content: Qwen3 opens the reasoning itself.

@@ -11,7 +11,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Manifest:
     export_dtype: str
     files: dict[str, list[int]]
     """Each other file's size and CRC-32."""
+    frozen: dict[str, int] = field(default_factory=dict)
+    """A fingerprint of each model that the run reads again from its path, by the name of that setting."""
 
     @classmethod
     def read(cls, checkpoint: Path) -> "Manifest":

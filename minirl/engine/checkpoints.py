@@ -62,12 +62,13 @@ class Checkpoints:
         optimizers: Sequence[Optimizer],
         description: Description,
         data_hash: int,
+        frozen: dict[str, int],
         ranks: Ranks,
     ) -> None:
         self._run_folder, self._folder = run_folder, CheckpointFolder(run_folder.checkpoints)
         self._config, self._optimizers = config, optimizers
         self._saves = config.keep_checkpoints > 0 and not config.trial_steps
-        self._description, self._data_hash, self._ranks = description, data_hash, ranks
+        self._description, self._data_hash, self._frozen, self._ranks = description, data_hash, frozen, ranks
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
         self._restored: Manifest | None = None
@@ -97,7 +98,7 @@ class Checkpoints:
         self._writing = Future()
         counters = {name: count for optimizer in self._optimizers for name, count in optimizer.counters().items()}
         dtype = str(self._description.dtype).removeprefix("torch.")
-        manifest = Manifest(dict(metrics), counters, self._data_hash, dtype, files={})
+        manifest = Manifest(dict(metrics), counters, self._data_hash, dtype, files={}, frozen=self._frozen)
         threading.Thread(target=self._run, args=(manifest, self._writing), daemon=True, name="save").start()
 
     def save_before_leaving(self, metrics: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ ITEMS = (
     *("sampler", "kv_pool", "activations", "buffers", "slack"),
 )
 _SLACK_SHARE, _SLACK_BYTES = 0.02, 0.2 * GIB  # for gaps between tensors, small ones, and cuBLAS
+_PACKED_BYTES = 72  # for each token of a `MicroBatch`
 _PROCESS_BYTES = {"cuda": 4 * GIB, "cpu": 0.5 * GIB}  # torch itself, and compiling
 Bytes = dict[str, float]  # by item
 
@@ -94,6 +95,8 @@ class _Count:
             )
         if setup.samples:
             parts.append({"buffers": self._decoding()})  # the CUDA graphs'
+        tokens = setup.episodes * setup.longest if setup.samples else setup.step_tokens / setup.machine.ranks
+        parts.append({"buffers": tokens * _PACKED_BYTES})  # a pass puts all its micro-batches on the card at once
         return _add(*parts)
 
     def sampler(self) -> Bytes:
@@ -148,7 +151,7 @@ class _Count:
         moments, weights = (sum(map(count, setup.learners)) for count in (self._moments, self._shard))
         frozen = sum(map(self._shard, setup.shapes)) - weights
         saved = (weights + moments * (plan.optimizer_state == "card")) * (setup.config.run.keep_checkpoints > 0)
-        exported = min(FILE_BYTES, setup.sizes("policy").whole * 4)  # after the last save has ended
+        exported = min(FILE_BYTES, setup.sizes("policy").whole * 4) / setup.machine.ranks_per_node  # by one rank, last
         return {
             "optimizer": moments * (plan.optimizer_state == "host"),
             "frozen models": frozen * (plan.frozen_models == "host"),

@@ -59,12 +59,24 @@ class Machine:
     """A rank's share of its node's."""
     has_bf16: bool = True
     has_flash: bool = True
+    cards_per_node: int = 8
 
     @classmethod
     def described(cls, gpus: int, gpus_per_node: int, gpu_gib: float, host_gib: float) -> Self:
         """Idle A100s or newer cards."""
-        per_node = min(gpus, gpus_per_node)
-        return cls("cuda", gpus, per_node, gpu_gib * GIB - _CONTEXT_BYTES, host_gib * GIB / per_node)
+        one = cls("cuda", 1, 1, gpu_gib * GIB - _CONTEXT_BYTES, host_gib * GIB, cards_per_node=gpus_per_node)
+        return one.with_ranks(gpus)
+
+    def with_ranks(self, ranks: int) -> Self:
+        """They fill this node before they take another like it."""
+        per_node = (
+            self.ranks_per_node
+            if self.ranks > self.ranks_per_node
+            else max(self.ranks, min(ranks, self.cards_per_node))
+        )
+        return replace(
+            self, ranks=ranks, ranks_per_node=per_node, host_bytes=self.host_bytes * self.ranks_per_node / per_node
+        )
 
 
 @dataclass(frozen=True)
@@ -119,7 +131,7 @@ class Setup:
         """What torch may reserve."""
         machine = self.machine
         outside = (_KERNEL_BYTES + _NCCL_BYTES * (machine.ranks > 1)) * (machine.device == "cuda")
-        return min(machine.free_bytes - outside, self.config.system.memory_limit_gib * GIB or math.inf)
+        return min(max(machine.free_bytes - outside, 0), self.config.system.memory_limit_gib * GIB or math.inf)
 
     def sizes(self, role: Role) -> "Sizes":
         return sizes_of(self.shapes[role], self.shards)

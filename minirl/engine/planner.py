@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from typing import Any
 
+from minirl.algorithms import model_settings
 from minirl.config import override
 from minirl.engine.footprint import footprint
 from minirl.engine.plan import ENOUGH_TOKENS, Plan, Setup
@@ -25,7 +26,7 @@ _MOST_RANKS = 1024
 
 def make_plan(setup: Setup) -> Plan:
     """The fastest that fits. If none does, the one that comes nearest."""
-    _check_given(setup)
+    _refuse_the_impossible(setup)
     leanest = min(_candidates(setup, lean=True), key=lambda plan: sum(shortfall(setup, plan)))
     if not fits(setup, leanest):
         return leanest
@@ -75,13 +76,14 @@ def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
 
     if machine.device == "cuda":
         counts = [machine.ranks << times for times in range(1, 11) if machine.ranks << times <= _MOST_RANKS]
-        yield [(f"{count} such cards", replace(setup, machine=replace(machine, ranks=count))) for count in counts]
+        more = [replace(setup, machine=machine.with_ranks(count)) for count in counts]
+        yield [(f"{each.machine.ranks} such cards", each) for each in more if each.machine.ranks % each.shards == 0]
     if setup.samples:
         yield [setting("rollout.max_new_tokens", tokens) for tokens in halves(config.rollout.max_new_tokens)]
     limit = "data.max_prompt_tokens" if setup.samples else "data.max_tokens"
     yield [setting(limit, tokens, longest_row=tokens) for tokens in halves(setup.longest_row)]
     yield [setting("optim.state", "8bit")]
-    yield [setting("run.keep_checkpoints", 0)]
+    yield [] if config.run.keep_best else [setting("run.keep_checkpoints", 0)]
     yield [setting("system.memory_limit_gib", 0)]
     yield [setting("system.sharding", "full")]
     given = [each.name for each in fields(Plan)[1:] if getattr(config.system, each.name) != "auto"]
@@ -165,8 +167,15 @@ def _arithmetic(setup: Setup) -> tuple[Any, Any]:
     return dtype, "flash" if flash and system.attention != "portable" else "portable"
 
 
-def _check_given(setup: Setup) -> None:
+def _refuse_the_impossible(setup: Setup) -> None:
     system = setup.config.system
+    for role, setting in model_settings(setup.config).items():
+        if role != "reward_model" and setup.longest > ((window := setup.shapes[role].window) or math.inf):
+            raise UserError(
+                f"{setting}: the model has a sliding_window of {window} tokens, which is not supported in longer "
+                f"sequences, and these can reach {setup.longest}. "
+                "Lower rollout.max_new_tokens, data.max_prompt_tokens or data.max_tokens."
+            )
     if setup.machine.ranks % setup.shards:
         raise UserError(
             f'system.sharding = "hybrid" needs nodes of one size, but {setup.shards} does not divide the GPUs.'

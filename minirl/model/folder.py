@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,6 +84,11 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def fingerprint(self) -> int:
+        """Of each tensor's first row, which any training changes."""
+        rows = (self.read(name, slice(1)).float().numpy().tobytes() for name in sorted(self._files))
+        return zlib.crc32(b"".join(rows))
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Only the given rows leave the disk."""

@@ -65,6 +65,10 @@ class EpisodeLog:
             notes.append("Nothing to learn from: no episode has a reward. The functions failed or gave None.")
         elif flat_fraction == 1:
             notes.append("Nothing to learn from: every group is flat, with the same reward for all its completions.")
+        elif len({episode.reward for episode in episodes} - {None}) == 1 and "teacher" not in episodes[0].per_token:
+            notes.append(
+                "Every episode has the same reward, so only the KL term, penalties or the critic's errors teach."
+            )
         if step == 1 and self._rewards.names and not any(episode.reward for episode in episodes):
             notes.append("Every reward is 0 or missing. Check the functions against what they were given:")
             brief = reprlib.Repr()

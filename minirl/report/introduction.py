@@ -1,6 +1,7 @@
 """The lines with which a run opens: what it is about to do, and which settings will not do what one might think."""
 
 from minirl.algorithms import ALGORITHMS, defaults, model_settings, unused_settings
+from minirl.checks import doubts
 from minirl.config import flatten
 from minirl.data.examples import Examples
 from minirl.data.prompts import Prompts
@@ -39,4 +40,4 @@ def introduction(
     ]
     if ignored := [name for name in changed if name in unused and not name.startswith("system.")]:
         warnings = [*warnings, f"these settings have no effect on this run: {', '.join(ignored)}."]
-    return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
+    return "\n".join([*lines, *(f"warning: {warning}" for warning in [*warnings, *doubts(config)])])

@@ -61,10 +61,10 @@ def verdict(setup: Setup, plan: Plan) -> str:
         lines.append(f"Each rank is {card / GIB:.1f} GiB short: {peak(setup, plan)}.")
     if host:
         lines.append(f"Each node is {host * setup.machine.ranks_per_node / GIB:.1f} GiB short of host memory.")
-    if (copy := footprint(setup, plan).phases.get("rollout", {}).get("sampler", 0)) > setup.available_bytes:
-        lines.append(f"The sampler needs the whole model, {copy / GIB:.1f} GiB, on each card. More cards cannot help.")
-    elif remedies := planner.remedies(setup):
+    if remedies := planner.remedies(setup):
         lines += ["It would fit with any one of these:", *(f"  {remedy}" for remedy in remedies)]
+    elif (copy := footprint(setup, plan).phases.get("rollout", {}).get("sampler", 0)) > setup.available_bytes:
+        lines.append(f"The sampler needs the whole model, {copy / GIB:.1f} GiB, on each card. More cards cannot help.")
     else:
         lines.append("No one change is enough. Try several in `minirl plan`, or a smaller model.")
     return "\n".join(lines)

@@ -24,6 +24,11 @@ FORGETFUL = (
     "{% if m.role == 'assistant' and loop.last %}<think>{{ parts[0].replace('<think>', '') if parts[1:] }}</think>"
     "{% endif %}{{ parts[-1] }}<end>\n{% endfor %}{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+# As DeepSeek-R1's: no turn keeps its reasoning, and sampling starts inside it.
+THOUGHTLESS = (
+    "{% for m in messages %}<s>{{ m.content.split('</think>')[-1] }}<end>{% endfor %}"
+    "{{ '<s><think>' if add_generation_prompt }}"
+)
 # As Mistral's: the system message moves to the last question, and a space comes before the end token.
 WANDERING = (
     "{% for m in messages[1:] %}{% if m.role == 'user' %}[{{ messages[0].content ~ ': ' if loop.revindex < 3 }}"
@@ -100,6 +105,11 @@ def test_every_form_of_row_trains_on_every_turn_of_the_assistant(tokenizer, row)
             chat("q", "<think>r</think>a", "q", "<think>s</think>b", "q"),
             "<s>user\nq<end>\n<s>assistant\n{a<end>}\n<s>user\nq<end>\n<s>assistant\n{<think>s</think>b<end>}",
         ),
+        (
+            THOUGHTLESS,
+            chat("q", "<think>one</think>a", "q", "<think>two</think>b"),
+            "<s>q<end><s>{a<end>}<s>q<end><s><think>{two</think>b<end>}",
+        ),
         (WANDERING, [SYSTEM, *chat("q", " q ", "q", "b")], "[q]{q <end>}[S: q]{b <end>}"),
         (CHATML, chat("<s>assistant\nx", "x<end>y"), "<s>user\n<s>assistant\nx<end>\n<s>assistant\n{x<end>y<end>}"),
         (CHATML, chat("q", ""), "<s>user\nq<end>\n<s>assistant\n{<end>}"),
@@ -145,7 +155,12 @@ def test_long_rows_are_cut_or_dropped_and_counted(tokenizer):
             {"conversations": [{"from": "human", "value": "q"}, {"from": "bot", "value": "a"}]},
             "'bot'",
         ),
-        (load_pairs, {"chosen": "a"}, 'no "rejected"'),
+        (load_conversations, {"messages": '[{"role": "user"}]'}, "is text, but must be a list"),
+        (load_pairs, {"question": "q", "chosen": "a", "rejected": "b"}, '"question", but no "prompt"'),
+        (load_pairs, {"chosen": "a", "rejected": chat("q", "b")}, 'no "prompt"'),
+        (load_pairs, {"chosen": chat("q", "a")[1:], "rejected": chat("q", "b")[1:]}, 'no "prompt"'),
+        (load_pairs, {"chosen": chat("q"), "rejected": chat("r")}, "no message from the assistant"),
+        (load_pairs, {"prompt": "q", "chosen": "a"}, 'no "rejected"'),
         (load_pairs, {"chosen": [], "rejected": "b"}, '"chosen" is empty'),
         (load_pairs, {"chosen": None, "rejected": "b"}, "text or a list"),
     ],
@@ -173,7 +188,8 @@ def test_every_form_of_pair(tokenizer, row):
 def test_pairs_that_are_too_long_or_alike_are_dropped_and_counted(tokenizer):
     rows = [{"chosen": a, "rejected": b} for a, b in [("a", "b" * 9), ("a", "a"), ("ab", "abc"), ("x", "y")]]
     examples = load(load_pairs, tokenizer(), rows, max_tokens=8)
-    assert [note.split(" first at ")[1] for note in examples.notes] == ["line 1", "line 2"]
+    assert [note.split(" first at ")[1] for note in examples.notes] == ["line 1", "line 1", "line 2"]
+    assert examples.notes[0].startswith("read 4 with no prompt as plain text")
     batch = pack(as_episodes(examples.kept), torch.device("cpu"))
     assert tokenizer().text(batch.tokens.tolist()) == "abbcxy"
     assert batch.rows.tolist() == [1, 3, 4, 5]

@@ -10,6 +10,8 @@ import transformers
 
 from minirl import recipe as recipes
 from minirl.cli import main
+from minirl.data.episode import Episode
+from minirl.data.packing import pack
 from minirl.engine import planner, timing
 from minirl.engine.plan import Machine, Setup
 from minirl.sources import find_shapes
@@ -94,6 +96,10 @@ def test_a_7b_model_fits_one_card_only_with_enough_host_memory(plan):
     ("flags", "kind"),
     [
         ("--gpus 2 --gpu-memory-gib 40 --host-memory-gib 500", "4 such cards"),
+        ("--algorithm sft --gpus 1 --gpu-memory-gib 40 --host-memory-gib 64", "32 such cards"),
+        ("--gpus 1 --gpu-memory-gib 40 --system.sharding hybrid", "4 such cards"),
+        ("--gpus 8 --system.memory-limit-gib 10", "--system.memory-limit-gib 0"),
+        ("--gpus 8 --host-memory-gib 64 --run.keep-best 1 --data.eval-fraction 0.1", "32 such cards"),
         ("--gpus 8 --gpu-memory-gib 40 --rollout.max-new-tokens 100000", "--rollout.max-new-tokens"),
         ("--gpus 8 --gpu-memory-gib 40 --system.reduce update", "--system.reduce auto"),
         ("--gpus 2 --gpu-memory-gib 60 --system.optimizer-state card", "--optim.state 8bit"),
@@ -142,3 +148,27 @@ def test_settings_that_are_given_stand(plan):
     given |= dict(sampler_memory="release", optimizer_state="host", frozen_models="host")
     flags = " ".join(f"--system.{name.replace('_', '-')} {value}" for name, value in given.items())
     assert plan("1.5b", f"--gpus 16 --loss.kl-coef 0.1 {flags}")["system"] == given
+
+
+def test_the_tokens_of_a_large_step_are_counted(plan):
+    small, large = (
+        plan("1.5b", f"--rollout.prompts-per-step {prompts} --gpu-memory-gib 500")["phases"]["update"]["buffers"]
+        for prompts in (1024, 2048)
+    )
+    batch = pack([Episode(0, 0, [0], [0] * 100, [True] * 100, [0.0] * 100)], torch.device("cpu"))
+    tensors = [x for x in (*vars(batch).values(), *batch.per_token.values()) if isinstance(x, torch.Tensor)]
+    assert (large - small) * GIB > 1024 * 8 * 2048 * sum(x.nbytes for x in tensors) / 100
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--gpu-memory 40", "Did you mean --gpu-memory-gib?"),
+        ("--rollout.max-new-tokens 4000", "sliding_window of 4096"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, capsys, flags, said):
+    transformers.MistralConfig().save_pretrained(tmp_path)
+    with pytest.raises(SystemExit, match="1"):
+        main(["plan", "--model.path", str(tmp_path), *flags.split()])
+    assert said in capsys.readouterr().err
