@@ -163,7 +163,9 @@ class Heartbeat:
             self._line.sendall(json.dumps(asdict(status)).encode() + b"\n", socket.MSG_DONTWAIT)
 
     def _start_compiling(self, _: object) -> None:
-        self._compiling.enter_context(progress.shown_by(for_up_to(_COMPILE_SECONDS)))
+        """A stop signal ends the trust. It may have killed the compiler's workers, and torch then waits forever."""
+        trust = for_up_to(_COMPILE_SECONDS)
+        self._compiling.enter_context(progress.shown_by(lambda: 0 if progress.stop_signal else trust()))
 
     def _end_compiling(self, _: object) -> None:
         self._compiling.close()

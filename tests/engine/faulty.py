@@ -47,6 +47,16 @@ def planted_interrupt():
     raise KeyboardInterrupt
 
 
+def planted_stop_in_compiler():
+    """torch waits like this for its compile workers, once a signal to the process group has killed them."""
+
+    def backend(graph, inputs):
+        os.kill(os.getpid(), signal.SIGTERM)
+        planted_sleep()
+
+    torch.compile(torch.neg, backend=backend)(torch.ones(2))
+
+
 def planted_busy_card():
     torch.cuda._sleep(50 * 10**9)  # clock cycles: about half a minute, after which the card is free again
 

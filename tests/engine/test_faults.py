@@ -223,6 +223,14 @@ def test_restarts_carry_two_nodes_through_a_frozen_rank(recipe, unbroken, folder
     tiny.Run(fault.folder).assert_same(unbroken(*FLAGS), folder)
 
 
+def test_a_compiler_that_a_stop_signal_has_broken_is_a_stall(recipe, assert_resumes):
+    fault = Fault(recipe, 0, "stop_in_compiler", "sampling")
+    job = torchrun(1, *fault.program)
+    fault.assert_ended_in_time(job)
+    assert verdicts(job) == ["rank 0 stalled in rollout at step 3"]
+    assert_resumes([2])
+
+
 def test_a_slow_download_compile_reward_and_save_are_no_stalls(recipe, folder, tmp_path):
     slow = STALL_SECONDS + 2
     shutil.copytree(folder, tmp_path / "source")
