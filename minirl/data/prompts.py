@@ -35,7 +35,8 @@ class Prompts:
 
     def hash(self) -> int:
         """Of the rows' text and not of their ids, because some chat templates write today's date."""
-        return functools.reduce(lambda crc, p: zlib.crc32(ascii(prompt_in(p.row)).encode(), crc), self.kept, 0)
+        texts = (ascii(prompt.row.columns["prompt"]) + prompt.row.text("system") for prompt in self.kept)
+        return functools.reduce(lambda crc, text: zlib.crc32(text.encode(errors="replace"), crc), texts, 0)
 
     def draw(self, drawn: int, count: int, seed: int) -> list[Prompt]:
         """The `count` prompts that follow the first `drawn`. Each pass over the data has an order of its own."""

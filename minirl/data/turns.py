@@ -22,9 +22,8 @@ def render_to_learn(row: Row, messages: Messages, tokenizer: Tokenizer) -> str:
     text, (*earlier, last) = render(row, messages, tokenizer, finished=True), messages
     if all(part.strip() in text for part in re.split("</?think>", last["content"])):
         return text
-    return render(row, [*earlier, last | {"content": _LAST_MARK}], tokenizer, finished=True).replace(
-        _LAST_MARK, last["content"]
-    )
+    marked = render(row, [*earlier, last | {"content": _LAST_MARK}], tokenizer, finished=True)
+    return marked.replace(_LAST_MARK, last["content"])
 
 
 def assistant_spans(row: Row, messages: Messages, text: str, tokenizer: Tokenizer) -> list[Span]:

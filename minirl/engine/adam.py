@@ -30,9 +30,9 @@ class Adam:
 
         def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
             progress.tick()
-            return (
-                host_zeros(shape, dtype, device) if place == "host" else torch.zeros(shape, dtype=dtype, device=device)
-            )
+            if place == "host":
+                return host_zeros(shape, dtype, device)
+            return torch.zeros(shape, dtype=dtype, device=device)
 
         def stored(weight: Tensor) -> Stored:
             if config.state == "float32" or weight.ndim == 1:
@@ -81,9 +81,8 @@ class Adam:
             amsgrad=False,
             maximize=False,
         )
-        for tensor, part in zip(
-            stored.values(), parts if "exp_avg" in stored else encode(mean, square, dither), strict=True
-        ):
+        updated = parts if "exp_avg" in stored else encode(mean, square, dither)
+        for tensor, part in zip(stored.values(), updated, strict=True):
             tensor.copy_(part, non_blocking=True)
 
 

@@ -69,14 +69,11 @@ class Machine:
 
     def with_ranks(self, ranks: int) -> Self:
         """They fill this node before they take another like it."""
-        per_node = (
-            self.ranks_per_node
-            if self.ranks > self.ranks_per_node
-            else max(self.ranks, min(ranks, self.cards_per_node))
-        )
-        return replace(
-            self, ranks=ranks, ranks_per_node=per_node, host_bytes=self.host_bytes * self.ranks_per_node / per_node
-        )
+        per_node = self.ranks_per_node
+        if self.ranks == per_node:
+            per_node = max(per_node, min(ranks, self.cards_per_node))
+        host_bytes = self.host_bytes * self.ranks_per_node / per_node
+        return replace(self, ranks=ranks, ranks_per_node=per_node, host_bytes=host_bytes)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Chooses the `system` settings that were left automatic: the fastest plan that fits, or what would make one fit.
+"""Chooses the `system` settings that were left automatic: the fastest plan that fits.
 
 The choice is a function of the `Setup` alone. No choice changes the maths beyond rounding.
 """
@@ -7,11 +7,10 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from minirl.algorithms import model_settings
-from minirl.config import override
 from minirl.engine.footprint import footprint
 from minirl.engine.plan import ENOUGH_TOKENS, Plan, Setup
 from minirl.engine.timing import step_seconds
@@ -21,14 +20,12 @@ _MICRO_BATCH_TOKENS = {"cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, ENOUG
 _MOST_DECODE_BATCH = {"cuda": 512, "cpu": 64}
 _EVALUATION_BATCH = 64
 _POOL_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the sequences that could run at once
-_MOST_RANKS = 1024
 
 
 def make_plan(setup: Setup) -> Plan:
     """The fastest that fits. If none does, the one that comes nearest."""
     _refuse_the_impossible(setup)
-    leanest = min(_candidates(setup, lean=True), key=lambda plan: sum(shortfall(setup, plan)))
-    if not fits(setup, leanest):
+    if not fits(setup, leanest := leanest_plan(setup)):
         return leanest
 
     def cost(plan: Plan) -> tuple[float, int]:
@@ -44,6 +41,10 @@ def make_plan(setup: Setup) -> Plan:
     return best
 
 
+def leanest_plan(setup: Setup) -> Plan:
+    return min(_candidates(setup, lean=True), key=lambda plan: sum(shortfall(setup, plan)))
+
+
 def shortfall(setup: Setup, plan: Plan) -> tuple[float, float]:
     """The bytes that each card lacks, and those that each rank lacks on its host."""
     needs, machine = footprint(setup, plan), setup.machine
@@ -53,44 +54,6 @@ def shortfall(setup: Setup, plan: Plan) -> tuple[float, float]:
 
 def fits(setup: Setup, plan: Plan) -> bool:
     return not any(shortfall(setup, plan))
-
-
-def remedies(setup: Setup) -> list[str]:
-    """For a run that does not fit: the changes of which any one would make it."""
-    found: list[str] = []
-    for changes in _changes(setup):
-        works = (text for text, changed in changes if any(fits(changed, p) for p in _candidates(changed, lean=True)))
-        found += itertools.islice(works, 1)
-    return found
-
-
-def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
-    """Each kind of change, from its mildest form on."""
-    config, machine = setup.config, setup.machine
-
-    def setting(name: str, value: Any, **sizes: Any) -> tuple[str, Setup]:
-        return f"--{name.replace('_', '-')} {value}", replace(setup, config=override(config, {name: value}), **sizes)
-
-    def halves(number: int) -> list[int]:
-        return [number >> times for times in range(1, 5) if number >> times > 1]
-
-    if machine.device == "cuda":
-        counts = [machine.ranks << times for times in range(1, 11) if machine.ranks << times <= _MOST_RANKS]
-        more = [replace(setup, machine=machine.with_ranks(count)) for count in counts]
-        yield [(f"{each.machine.ranks} such cards", each) for each in more if each.machine.ranks % each.shards == 0]
-    if setup.samples:
-        yield [setting("rollout.max_new_tokens", tokens) for tokens in halves(config.rollout.max_new_tokens)]
-    limit = "data.max_prompt_tokens" if setup.samples else "data.max_tokens"
-    yield [setting(limit, tokens, longest_row=tokens) for tokens in halves(setup.longest_row)]
-    yield [setting("optim.state", "8bit")]
-    yield [] if config.run.keep_best else [setting("run.keep_checkpoints", 0)]
-    yield [setting("system.memory_limit_gib", 0)]
-    yield [setting("system.sharding", "full")]
-    given = [each.name for each in fields(Plan)[1:] if getattr(config.system, each.name) != "auto"]
-    yield from ([setting(f"system.{name}", "auto")] for name in given)
-    if len(given) > 1:
-        automatic = override(config, {f"system.{name}": "auto" for name in given})
-        yield [(f"{', '.join(f'system.{name}' for name in given)} all at auto", replace(setup, config=automatic))]
 
 
 def _candidates(setup: Setup, lean: bool = False) -> Iterator[Plan]:
@@ -127,9 +90,8 @@ def _sampler_sizes(setup: Setup) -> list[tuple[int, int]]:
     if not setup.samples:
         return [(1, 1)]
     wanted = max(setup.episodes, _EVALUATION_BATCH * bool(config.data.eval or config.data.eval_fraction))
-    most = (
-        min(wanted, _MOST_DECODE_BATCH[setup.machine.device]) if system.decode_batch == "auto" else system.decode_batch
-    )
+    most = min(wanted, _MOST_DECODE_BATCH[setup.machine.device])
+    most = most if system.decode_batch == "auto" else system.decode_batch
     counts = {max(1, round(share * limit)) for share in _POOL_SHARES for limit in (most, min(most, setup.episodes))}
     sizes = {
         (
@@ -142,10 +104,8 @@ def _sampler_sizes(setup: Setup) -> list[tuple[int, int]]:
 
 
 def _checkpointing(setup: Setup) -> range:
-    blocks, given = (
-        max(setup.shapes[role].blocks for role in setup.learners),
-        setup.config.system.activation_checkpointing,
-    )
+    given = setup.config.system.activation_checkpointing
+    blocks = max(setup.shapes[role].blocks for role in setup.learners)
     count = min(given, blocks) if isinstance(given, int) else blocks
     return range(0 if given == "auto" else count, count + 1)
 

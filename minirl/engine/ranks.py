@@ -84,10 +84,8 @@ class Ranks:
         has_bf16 = has_flash = True
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
-            free, has_bf16 = (
-                torch.cuda.mem_get_info(self.device)[0],
-                torch.cuda.get_device_capability(self.device) >= (8, 0),
-            )
+            free = torch.cuda.mem_get_info(self.device)[0]
+            has_bf16 = torch.cuda.get_device_capability(self.device) >= (8, 0)
             has_flash = has_bf16 and not torch.version.hip
         least = map(min, zip(*self.gather((self.on_this_node, free, host, has_bf16, has_flash)), strict=True))
         return Machine(self.device.type, self.count, *least)

@@ -66,10 +66,10 @@ class ShardedModel:
                 rows = slice(first := self.ranks.rank % self.shards * count, first + len(shard))
                 if weights is None:  # a trial
                     shard.normal_(float("norm" in name), 0.02)
+                elif name in weights:
+                    shard.copy_(weights.read(name, rows))
                 else:
-                    shard.copy_(
-                        weights.read(name, rows) if name in weights else new_scalar_head(self.shape.width, seed)
-                    )
+                    shard.copy_(new_scalar_head(self.shape.width, seed))
             if self.role not in UPDATE_PHASES and self.plan.frozen_models == "host":
                 self._on_host.append(host_zeros(shard.shape, shard.dtype, shard.device).copy_(shard))
             progress.tick()

@@ -10,6 +10,7 @@ from minirl.algorithms import unused_settings
 from minirl.engine import planner, timing
 from minirl.engine.footprint import ITEMS, footprint
 from minirl.engine.plan import Plan, Setup
+from minirl.engine.remedies import remedies
 from minirl.memory import GIB, usage
 from minirl.progress import progress
 from minirl.report.console import table
@@ -39,7 +40,7 @@ def as_json(setup: Setup, plan: Plan) -> dict[str, Any]:
             {"phase": phase, "collective": kind, "count": count, "bytes": size}
             for (phase, kind), (count, size) in _traffic(setup, plan).items()
         ],
-        "remedies": [] if fits else planner.remedies(setup),
+        "remedies": [] if fits else remedies(setup),
     }
 
 
@@ -61,8 +62,8 @@ def verdict(setup: Setup, plan: Plan) -> str:
         lines.append(f"Each rank is {card / GIB:.1f} GiB short: {peak(setup, plan)}.")
     if host:
         lines.append(f"Each node is {host * setup.machine.ranks_per_node / GIB:.1f} GiB short of host memory.")
-    if remedies := planner.remedies(setup):
-        lines += ["It would fit with any one of these:", *(f"  {remedy}" for remedy in remedies)]
+    if changes := remedies(setup):
+        lines += ["It would fit with any one of these:", *(f"  {change}" for change in changes)]
     elif (copy := footprint(setup, plan).phases.get("rollout", {}).get("sampler", 0)) > setup.available_bytes:
         lines.append(f"The sampler needs the whole model, {copy / GIB:.1f} GiB, on each card. More cards cannot help.")
     else:
