@@ -51,6 +51,10 @@ class DataConfig:
     tokens_per_step: int = 32768
     """Tokens in the mean step of `sft` or `reward_model`, over all ranks."""
 
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.eval or self.eval_fraction)
+
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutConfig:
@@ -170,6 +174,10 @@ class OptimConfig:
     """A longer gradient is scaled down to this norm. 0 is off."""
     state: Literal["float32", "8bit"] = "float32"
     """How Adam's two moments are stored. 8 bits take a quarter of the memory, and change the updates a little."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.mini_batches * self.ppo_epochs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Everything that a run reads and checks before any weights load, so that a mistake costs seconds."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -60,7 +61,7 @@ class Job(Generic[Data]):
     def tokenizer(self) -> Tokenizer:
         return self.sources["policy"].tokenizer
 
-    @property
+    @functools.cached_property
     def frozen(self) -> dict[str, int]:
         """Fingerprints of the models that no checkpoint holds, by the setting that gives their path."""
         roles = [role for role in self.weights if role not in UPDATE_PHASES]

@@ -39,10 +39,9 @@ def stand_ins(config: Config) -> Iterator[Config]:
         (folder / "train.jsonl").write_text("".join(rows))
         (folder / "eval.jsonl").write_text(rows[0])
         (folder / "reward.py").write_text(_REWARD)
-        evaluates = bool(config.data.eval or config.data.eval_fraction)
         changes |= {
             "data.train": (f"{folder}/train.jsonl",),
-            "data.eval": (f"{folder}/eval.jsonl",) * evaluates,
+            "data.eval": (f"{folder}/eval.jsonl",) * config.data.holds_out,
             "data.eval_fraction": 0.0,
             "reward.functions": (f"{folder}/reward.py:reward",) * (not is_supervised(config)),
             "reward.weights": (),

@@ -34,11 +34,11 @@ class Footprint:
 
     @property
     def fullest(self) -> str:
-        return max(self.phases, key=lambda phase: sum(self.phases[phase].values()))
+        return max(self.phases, key=lambda phase: _total(self.phases[phase]))
 
     @property
     def peak(self) -> float:
-        return sum(self.phases[self.fullest].values())
+        return _total(self.phases[self.fullest])
 
 
 def footprint(setup: Setup, plan: Plan) -> Footprint:

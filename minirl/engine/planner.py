@@ -89,7 +89,7 @@ def _sampler_sizes(setup: Setup) -> list[tuple[int, int]]:
     config, system = setup.config, setup.config.system
     if not setup.samples:
         return [(1, 1)]
-    wanted = max(setup.episodes, _EVALUATION_BATCH * bool(config.data.eval or config.data.eval_fraction))
+    wanted = max(setup.episodes, _EVALUATION_BATCH * config.data.holds_out)
     most = min(wanted, _MOST_DECODE_BATCH[setup.machine.device])
     most = most if system.decode_batch == "auto" else system.decode_batch
     counts = {max(1, round(share * limit)) for share in _POOL_SHARES for limit in (most, min(most, setup.episodes))}

@@ -75,7 +75,7 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
         ]
 
     optim, samples = setup.config.optim, setup.samples
-    scores = not samples or optim.mini_batches * optim.ppo_epochs > 1  # whether the policy does
+    scores = not samples or optim.updates_per_step > 1  # whether the policy does
     rows = [
         *[Collective("exchange", "meeting", "errors and stop flag, then episodes", 2)] * samples,
         *(row for role in setup.shapes if role != "policy" or scores for row in scoring(role)),

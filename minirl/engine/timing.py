@@ -51,7 +51,7 @@ def passes(setup: Setup, plan: Plan) -> dict[str, Pass]:
         own = math.ceil(pieces / ranks)
         return min(own, math.ceil(own * size / budget)), own * size
 
-    groups, updates = setup.config.rollout.prompts_per_step, optim.mini_batches * optim.ppo_epochs
+    groups, updates = setup.config.rollout.prompts_per_step, optim.updates_per_step
     whole = dealt(groups, plan.scoring_tokens)
     share = dealt(math.ceil(groups / optim.mini_batches), plan.micro_batch_tokens)
     found = {role: Pass(role, False, 1, *whole) for role in setup.shapes if role != "policy" or updates > 1}
