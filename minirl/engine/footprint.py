@@ -21,6 +21,7 @@ ITEMS = (
     *("sampler", "kv_pool", "activations", "buffers", "slack"),
 )
 _SLACK_SHARE, _SLACK_BYTES = 0.02, 0.2 * GIB  # for gaps between tensors, small ones, and cuBLAS
+_GAPS = 2.5  # in tensors of the pool. `long-7b` lost 1.3 beyond the usual slack
 _PACKED_BYTES = 72  # for each token of a `MicroBatch`
 _PROCESS_BYTES = {"cuda": 4 * GIB, "cpu": 0.5 * GIB}  # torch itself, and compiling
 Bytes = dict[str, float]  # by item
@@ -46,7 +47,7 @@ def footprint(setup: Setup, plan: Plan) -> Footprint:
     sampler = count.sampler() if setup.samples else {}
     resting = sampler if plan.sampler_memory == "keep" else {}
     if setup.samples:
-        phases["rollout"] = [sampler, count.rollout()]
+        phases["rollout"] = [sampler, count.rollout(), count.gaps()]
     for role in setup.shapes:
         if role not in UPDATE_PHASES:  # a reward model runs between rounds of sampling, and a teacher in evaluation
             phases[role] = [resting if role == "reference" else sampler, count.scoring(role)]
@@ -68,7 +69,7 @@ def _total(items: Bytes) -> float:
 
 
 def _with_slack(items: Bytes) -> Bytes:
-    return items | {"slack": _SLACK_BYTES + _SLACK_SHARE * _total(items)}
+    return _add(items, {"slack": _SLACK_BYTES + _SLACK_SHARE * _total(items)})
 
 
 class _Count:
@@ -114,6 +115,10 @@ class _Count:
         prefill: Bytes = {"activations": (tokens * (4 * shape.width + 4 * shape.mlp_width) + copies) * self._size}
         return max(prefill, {"buffers": (2 * sizes.root + 3 * sizes.block) * self._size}, key=_total)
 
+    def gaps(self) -> Bytes:
+        """A released pool comes back into what the update has freed, where a gap too small for its tensors is lost."""
+        return {"slack": _GAPS * self._pool_tensor() * (self._plan.sampler_memory == "release")}
+
     def scoring(self, role: Role) -> Bytes:
         shape, plan = self._setup.shapes[role], self._plan
         # A reward model has a tokenizer of its own, which may need more tokens for the same text.
@@ -158,6 +163,10 @@ class _Count:
             "saving": max(saved, exported),
             "the process": _PROCESS_BYTES[setup.machine.device],
         }
+
+    def _pool_tensor(self) -> float:
+        """One block's keys."""
+        return self._plan.kv_pool_tokens * _kv_width(self._setup.shapes["policy"]) / 2 * self._size
 
     def _shard(self, role: Role) -> float:
         return self._setup.sizes(role).whole * (4 if role in UPDATE_PHASES else self._size) / self._shards
