@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -50,17 +49,17 @@ def read_lines(path: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def run(flags: list[str], ranks: int) -> tuple[list[dict[str, float]], list[float]]:
-    """Each step's metrics, and the seconds from launch to its line on the console."""
-    with tempfile.TemporaryDirectory() as run_dir:
-        launched, step_ends = time.perf_counter(), []
-        with subprocess.Popen(
-            command([*flags, f"--run.dir={run_dir}"], ranks), stdout=subprocess.PIPE, text=True
-        ) as process:
-            for line in process.stdout:
-                print(line, end="", file=sys.stderr, flush=True)
-                if line.startswith("step "):
-                    step_ends.append(time.perf_counter() - launched)
-        if process.returncode:
-            sys.exit(process.returncode)
-        return read_lines(Path(run_dir, "metrics.jsonl")), step_ends
+def run(flags: list[str], ranks: int, run_dir: Path, steps: int) -> tuple[list[dict[str, float]], float]:
+    """The metrics of the first `steps`, after which the run is stopped, and the seconds from launch to step 1's end."""
+    launched, step_ends, program = time.perf_counter(), [], command([*flags, f"--run.dir={run_dir}"], ranks)
+    with subprocess.Popen(program, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        for line in job.stdout:
+            print(line, end="", file=sys.stderr, flush=True)
+            if line.startswith("step "):
+                step_ends.append(time.perf_counter() - launched)
+            if len(step_ends) == steps:
+                job.terminate()
+                job.stdout.read()  # torchrun's traceback for the signal
+    if len(step_ends) < steps:
+        sys.exit(job.returncode)
+    return read_lines(run_dir / "metrics.jsonl")[:steps], step_ends[0]

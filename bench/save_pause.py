@@ -34,10 +34,10 @@ def train_through_one_save(flags: list[str], run_dir: Path) -> list[float]:
     """The time at which each step ended."""
     step_ends, save = [], Checkpoints.save
 
-    def after_each_step(checkpoints: Checkpoints, metrics: dict[str, Any]) -> None:
+    def after_each_step(checkpoints: Checkpoints, metrics: dict[str, Any], *rest: Any) -> None:
         step_ends.append(time.perf_counter())
         if metrics["step"] == SAVED_STEP:
-            save(checkpoints, metrics)
+            save(checkpoints, metrics, *rest)
         elif list(run_dir.glob("checkpoints/step-??????")):
             raise KeyboardInterrupt
 

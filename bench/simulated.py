@@ -58,6 +58,8 @@ def main() -> None:
     count, config = int(sys.argv[1]), recipe.parse(sys.argv[2:])
     if not config.run.trial_steps:
         sys.exit("Only a trial can be simulated. Give --run.trial-steps.")
+    if config.rollout.extra_groups:
+        sys.exit("Carried rollouts cannot be simulated.")
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
     dist.all_gather_into_tensor = dist.all_gather_single = all_gather
     dist.reduce_scatter_tensor = dist.reduce_scatter_single = reduce_scatter

@@ -1,52 +1,108 @@
-"""Time whole steps of `torchrun train.py` on a workload, and print a JSON line for each run.
+"""Time whole steps of `torchrun train.py`, and print a JSON line for each case.
 
-    python bench/step_time.py math [--ppo] [--steps 5] [--ranks 1] [--section.key VALUE ...]
+    python bench/step_time.py CASE [CASE ...] [--trace] [--steps 3] [--ranks 1] [--section.key=VALUE ...]
 
-The first step is warm-up. Exits with 1 if the median step misses its bar on an H100.
+It exits with 1 if a case misses its bar on an H100. A bar that is a multiple of `math` needs that case first.
 """
 
 import argparse
 import json
-import math
 import statistics
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from launch import as_ppo, run, settings
-from workload import WORKLOADS
+from launch import BENCH, as_ppo, run, settings
+from profile_summary import summarise
 
-H100_BAR_SECONDS = {"math": 8.0, "long": 14.0}
-PPO_BAR = 2.0  # times GRPO's step
+TRL_SFT_TOKENS_PER_SECOND, TRL_SFT_GIB = 37_612, 60.7  # by trl_baseline.py
+LEAST_BUSY = 0.9
+Result = dict[str, Any]
+
+
+class Case(NamedTuple):
+    workload: str
+    flags: tuple[str, ...] = ()
+    bar: Callable[[Result, dict[str, Result]], bool] = lambda own, earlier: True
+    warm_up: int = 1
+
+
+def times_math(factor: float) -> Callable[[Result, dict[str, Result]], bool]:
+    return lambda own, earlier: own["seconds"] <= factor * earlier["math"]["seconds"]
+
+
+CASES = {
+    "tiny": Case("tiny"),
+    "math": Case("math", bar=lambda own, _: own["seconds"] <= 5.2),
+    "long": Case("long", bar=lambda own, _: own["seconds"] <= 10),
+    "long-7b": Case("long-7b"),
+    "sft": Case(
+        "sft",
+        bar=lambda own, _: (
+            own["tokens_per_second"] >= 1.2 * TRL_SFT_TOKENS_PER_SECOND and own["peak_gib"] < TRL_SFT_GIB
+        ),
+    ),
+    "carried": Case("math", ("--rollout.extra-groups=48",), lambda own, _: own["tokens_per_second"] >= 25_000, 3),
+    "math-ppo": Case("math", bar=times_math(2)),
+    "math-slow-reward": Case(
+        "math", (f"--reward.functions={BENCH / 'reward.py'}:slow_parity", "--reward.workers=8"), times_math(1.1)
+    ),
+    "math-10x": Case("math", ("--rollout.prompts-per-step=320",), times_math(10)),
+}
+
+
+def measure(name: str, args: argparse.Namespace, overrides: list[str]) -> Result:
+    case = CASES[name]
+    last = case.warm_up + args.steps
+    flags = [
+        *settings(case.workload, args.folder, steps=1000),
+        *case.flags,
+        f"--run.trace-step={(last + 1) * args.trace}",
+    ]
+    flags += as_ppo(case.workload, args.folder) if name == "math-ppo" else []
+    with tempfile.TemporaryDirectory() as run_dir:
+        lines, launch_seconds = run([*flags, *overrides], args.ranks, Path(run_dir), last + args.trace)
+        profile = summarise(Path(run_dir, "trace.json")) if args.trace else {}
+    steps = lines[case.warm_up : last]
+    timed = [key for key in steps[0] if key.endswith("seconds") or key in ("decode_batch", "mfu", "staleness")]
+    result = {key: round(statistics.median(step[key] for step in steps), 3) for key in timed}
+    tokens = sum(step.get("completion_tokens") or step["tokens"] for step in steps)
+    return result | {
+        "tokens": tokens // len(steps),
+        "tokens_per_second": round(tokens / sum(step["seconds"] for step in steps)),
+        "peak_gib": round(lines[-1]["peak_gib"], 1),
+        "launch_to_first_step_seconds": round(launch_seconds, 1),
+        **profile,
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workload", choices=[name for name in WORKLOADS if name != "sft"])
-    parser.add_argument("--ppo", action="store_true", help="time PPO as well, after GRPO")
-    parser.add_argument("--steps", type=int, default=5, help="warm-up included; at least 4")
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--trace", action="store_true", help="profile one step more")
+    parser.add_argument("--steps", type=int, default=3, help="to time after the warm-up; at least 3")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"), help="where workloads are kept")
     args, overrides = parser.parse_known_args()
-    if args.steps < 4:
-        parser.error("a figure takes a warm-up step and at least three more")
+    if args.steps < 3:
+        parser.error("a figure takes at least three steps")
+    if any(name.startswith("math-") and "math" not in args.cases[:place] for place, name in enumerate(args.cases)):
+        parser.error("the cases that begin with math- are held against math, so give that first")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
 
-    def measure(name: str, flags: list[str], bar: float) -> float:
-        flags = [*settings(args.workload, args.folder, args.steps), *flags, *overrides]
-        (_, *steps), (first_step, *_) = run(flags, args.ranks)
-        result = {"workload": name, "device": device, "ranks": args.ranks, "torch": torch.__version__}
-        for key in ("seconds", "rollout_seconds", "update_seconds", "completion_tokens", "logprob_gap"):
-            result[key] = round(statistics.median(step[key] for step in steps), 4)
-        result["peak_reserved_gib"] = steps[-1].get("peak_gib")
-        print(json.dumps(result | {"launch_to_first_step_seconds": round(first_step, 1)}), flush=True)
-        if "H100" in device and result["seconds"] > bar:
-            sys.exit(f"{name} misses its bar of {bar:.1f} seconds a step.")
-        return result["seconds"]
-
-    grpo = measure(args.workload, [], H100_BAR_SECONDS.get(args.workload, math.inf))
-    if args.ppo:
-        measure(f"{args.workload} by PPO", as_ppo(args.workload, args.folder), PPO_BAR * grpo)
+    results: dict[str, Result] = {}
+    for name in args.cases:
+        results[name] = result = measure(name, args, overrides)
+        print(json.dumps({"case": name, "device": device, "torch": torch.__version__} | result), flush=True)
+    missed = [name for name, own in results.items() if not CASES[name].bar(own, results)]
+    missed += ["math, in the share of time that the card is busy"] * (
+        results.get("math", {}).get("busy", 1) < LEAST_BUSY
+    )
+    if missed and "H100" in device:
+        sys.exit(f"These missed their bars: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -72,6 +72,7 @@ def unused_settings(config: Config) -> list[str]:
         ("reward.whiten", "reward.truncation_penalty", "reward.overlong_penalty"): loss.advantage != "teacher",
         ("loss.clip_", "loss.dual_clip"): loss.surrogate != "capped_weight",
         ("loss.weight_cap",): loss.surrogate == "capped_weight",
+        ("rollout.max_staleness",): config.rollout.extra_groups > 0,
         ("loss.kl_in",): loss.kl_coef > 0,
         ("loss.kl_horizon",): loss.kl_target > 0,
         ("reward.model_weight",): bool(config.reward.model),

@@ -47,7 +47,7 @@ def check(config: Config, reads_data: bool) -> None:
 
 
 def doubts(config: Config) -> list[str]:
-    """Settings that work, but from which the policy can learn little or nothing."""
+    """Settings that work, but hardly as they were meant to."""
     rollout, steps, models = config.rollout, config.run.steps, model_settings(config)
     greedy = not is_supervised(config) and (rollout.temperature == 0 or rollout.top_k == 1)
     found = []
@@ -57,6 +57,8 @@ def doubts(config: Config) -> list[str]:
         found.append("critic.solo_steps covers the whole run, so the policy never learns.")
     if 0 < steps <= config.optim.warmup_steps:
         found.append("optim.warmup_steps covers the whole run, so the rate never reaches optim.lr.")
+    if config.run.trace_step > steps:
+        found.append("run.trace_step is after the last step, so no trace will be written.")
     return found
 
 
@@ -96,6 +98,11 @@ def _rl_rules(config: Config, reads_data: bool) -> list[Rule]:
             "rollout.extra_rounds",
             not rollout.extra_rounds or (grouped and rewarded),
             "0 unless there is a reward and rollout.group_size is at least 2: every group would be replaced",
+        ),
+        (
+            "rollout.extra_groups",
+            rollout.extra_groups <= (most := rollout.prompts_per_step * rollout.max_staleness),
+            f"at most rollout.prompts_per_step x rollout.max_staleness = {most}: more would have to wait for longer",
         ),
         (
             "optim.mini_batches",

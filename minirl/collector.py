@@ -4,9 +4,11 @@ It goes in rounds. In a round each rank works alone, and then all exchange what 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 from minirl.algorithms import Role
+from minirl.clock import clock
 from minirl.data.episode import Episode, by_group
 from minirl.data.prompts import Prompt, Prompts
 from minirl.engine.learner import score
@@ -15,9 +17,22 @@ from minirl.engine.sharded import ShardedModel
 from minirl.job import Job
 from minirl.progress import computing, progress
 from minirl.rollout.picking import episode_seed
+from minirl.rollout.quota import Quota
 from minirl.rollout.sampler import Capacity, Sampler
 
-_SEED_STREAMS = {"rollout": "train", "evaluation": "eval"}
+
+@dataclass(frozen=True)
+class Harvest:
+    prompts: dict[int, Prompt]
+    """By group."""
+    sampled: list[Episode]
+    """All that the step has used up."""
+    trained: list[Episode]
+    """Those of them to train on."""
+    carried: list[Episode]
+    """Left for a later step, finished or not."""
+    drawn: int
+    """Prompts, since the run began."""
 
 
 class Collector:
@@ -25,7 +40,7 @@ class Collector:
         assert job.rewards
         self.rewards, self._job, self._models, self._ranks = job.rewards, job, models, ranks
         plan, policy = job.plan, models["policy"]
-        capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens, job.setup.longest)
+        capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens)
         with progress.shown_by(computing()):
             end_ids = [] if job.config.run.trial_steps else job.tokenizer.end_ids
             self._sampler = Sampler(
@@ -36,49 +51,75 @@ class Collector:
 
     def refresh(self) -> None:
         """Give the sampler the policy's weights."""
-        self._sampler.load(self._models["policy"].whole_weights())
+        with clock.charge("refresh"):
+            self._sampler.load(self._models["policy"].whole_weights())
 
     def make_room(self) -> None:
         """Free the sampler's memory until the next `refresh`, if the plan needs it."""
         if self._job.plan.sampler_memory == "release":
             self._sampler.release()
 
-    def for_training(self, step: int, drawn: int) -> tuple[list[Prompt], list[Episode], list[Episode]]:
-        """The prompts that follow the first `drawn`, all the episodes sampled for them, and those to train on.
+    def for_training(self, step: int, drawn: int, carried: Sequence[Episode]) -> Harvest:
+        """Goes on with copies of the `carried` episodes, and with the prompts that follow the first `drawn`.
 
         With `rollout.extra_rounds`, groups whose rewards differ take the place of those whose rewards do not.
         """
-        config, wanted = self._job.config.rollout, self._job.config.rollout.prompts_per_step
-        prompts: list[Prompt] = []
-        sampled: list[Episode] = []
+        config, run, wanted = self._job.config.rollout, self._job.config.run, self._job.config.rollout.prompts_per_step
+        in_flight = wanted + min(config.extra_groups, wanted * (run.steps - step))  # the last step leaves none behind
+        episodes, sampled = [episode.copy() for episode in carried], list[Episode]()
+        prompts = self._job.train.draw((group[0].group for group in by_group(carried)), run.seed)
         for _ in range(1 + config.extra_rounds):
-            first = len(prompts)
-            prompts += self._job.train.draw(drawn + first, wanted, self._job.config.run.seed)
-            sampled += self._round("rollout", step, prompts, first, config.group_size)
+            progress.enter("rollout", step)
+            taken = drawn - len(by_group(episodes))
+            new = self._job.train.draw(range(drawn, taken + in_flight), run.seed)
+            prompts, drawn = prompts | new, drawn + len(new)
+            finished, episodes = self._round(episodes + self._begin(new, config.group_size, "train"), prompts, taken)
+            sampled += self._with_model_scores(finished)
             self.rewards.check_some_worked(sampled)
             groups = sorted(by_group(sampled), key=_rewards_differ, reverse=True)[:wanted]
             if all(map(_rewards_differ, groups)):
                 break
+        for episode in episodes:
+            episode.carried_at.append(episode.length)
         kept = {group[0].group for group in groups}
-        return prompts, sampled, [episode for episode in sampled if episode.group in kept]
+        return Harvest(prompts, sampled, [episode for episode in sampled if episode.group in kept], episodes, drawn)
 
     def for_evaluation(self, step: int) -> list[Episode]:
-        return self._round("evaluation", step, self._job.held_out.kept, 0, 1)
+        progress.enter("evaluation", step)
+        prompts = dict(enumerate(self._job.held_out.kept))
+        return self._with_model_scores(self._finish_all(self._begin(prompts, 1, "eval", step), prompts))
 
-    def _round(self, phase: str, step: int, prompts: Sequence[Prompt], first: int, group_size: int) -> list[Episode]:
-        """For `prompts[first:]`. A group's number is its prompt's."""
-        progress.enter(phase, step)
-        ranks, seed = self._ranks, self._job.config.run.seed
-        own = ranks.share(
-            [
-                Episode(group, episode_seed(seed, _SEED_STREAMS[phase], step, group, member), prompts[group].ids)
-                for group in range(first, len(prompts))
-                for member in range(group_size)
-            ]
-        )
-        with ranks.together(phase_after="exchange"):
-            self.rewards.score(own, self._sampler.generate(own), prompts)
-        episodes = ranks.concatenate(own)
+    def _begin(self, prompts: Mapping[int, Prompt], group_size: int, *stream: object) -> list[Episode]:
+        return [
+            Episode(group, episode_seed(self._job.config.run.seed, *stream, group, member), prompt.ids)
+            for group, prompt in prompts.items()
+            for member in range(group_size)
+        ]
+
+    def _round(
+        self, episodes: list[Episode], prompts: Mapping[int, Prompt], taken: int
+    ) -> tuple[list[Episode], list[Episode]]:
+        """A step's number of finished groups, and the other groups."""
+        ranks, config = self._ranks, self._job.config.rollout
+        if not config.extra_groups:
+            return self._finish_all(episodes, prompts), []
+        quota = Quota.of_rank(ranks.rank, ranks.count, episodes, config, taken)
+        self._sample(quota.episodes, prompts, quota.is_met)
+        finished = set(quota.finished())
+        marked = ranks.concatenate([(episode, episode.group in finished) for episode in quota.episodes])
+        marked.sort(key=lambda pair: pair[0].group)
+        return [episode for episode, done in marked if done], [episode for episode, done in marked if not done]
+
+    def _finish_all(self, episodes: list[Episode], prompts: Mapping[int, Prompt]) -> list[Episode]:
+        own = self._ranks.share(episodes)
+        self._sample(own, prompts, lambda: False)
+        return self._ranks.concatenate(own)
+
+    def _sample(self, own: list[Episode], prompts: Mapping[int, Prompt], enough: Callable[[], bool]) -> None:
+        with self._ranks.together(phase_after="exchange"), clock.charge("decode"):
+            self.rewards.score(own, self._sampler.generate(own, enough), prompts)
+
+    def _with_model_scores(self, episodes: list[Episode]) -> list[Episode]:
         if self.rewards.model:
             self.rewards.model.add_scores(episodes, functools.partial(score, self._models["reward_model"]))
         return episodes

@@ -74,6 +74,10 @@ class RolloutConfig:
     """Sample from this many of the likeliest tokens. 0 is off."""
     extra_rounds: int = 0
     """The most further rounds of new prompts in a step, to replace groups whose rewards are all equal."""
+    extra_groups: int = 0
+    """Groups in flight beyond a step's. It trains on those that finish first, and carries the others on. 0 is off."""
+    max_staleness: int = 4
+    """The most steps for which a group is carried. Then a step waits for it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,6 +206,8 @@ class RunConfig:
     """How many with the best evaluation to keep as well. Above 0, each evaluation saves one."""
     log_samples: int = 32
     """Episodes written to `samples.jsonl` in each step."""
+    trace_step: int = 0
+    """Above 0, the step of which rank 0 writes a torch profiler trace, as `trace.json`."""
     export_dtype: Auto | Dtype = "auto"
     """The dtype of `model/`. By default the one that the run computed in."""
     trial_steps: int = 0

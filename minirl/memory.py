@@ -1,4 +1,4 @@
-"""This process's memory: its cap, its peak, tensors that give theirs up for a while, and page-locked ones."""
+"""This process's memory: its cap, its peak, tensors that give theirs up for a while, and copies to and from a card."""
 
 import functools
 import math
@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,25 @@ class Released:
         """Gives them memory again, at new addresses and with nothing in it."""
         for storage, size in self._sizes.items():
             storage.resize_(size)
+
+
+def upload(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """A plain `to` would wait until the card has done all that is queued."""
+    tensor = torch.as_tensor(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def download(tensor: Tensor) -> Callable[[], Tensor]:
+    """Queue a copy to the host. Calling the result waits for that, and not for what has been queued since."""
+    copy = tensor.to("cpu", non_blocking=True, copy=True)
+    arrived = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def wait() -> Tensor:
+        if arrived:
+            arrived.synchronize()
+        return copy
+
+    return wait
 
 
 def host_zeros(shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -12,10 +12,9 @@ from minirl.data.prompts import Prompts, load_prompts
 from minirl.engine.learner import score
 from minirl.engine.ranks import Ranks
 from minirl.job import Job, open_job
-from minirl.objectives.credit import next_kl_coef, set_advantages
+from minirl.objectives.credit import creditable, next_kl_coef, set_advantages
 from minirl.objectives.updates import PolicyLoss, ValueLoss, mini_batches
 from minirl.progress import progress
-from minirl.report.clock import Clock
 from minirl.report.episodes import EpisodeLog
 from minirl.report.reporter import Metrics
 from minirl.run import Run
@@ -35,27 +34,25 @@ def _loop(job: Job[Prompts], ranks: Ranks) -> None:
     log = EpisodeLog(run.reporter, job.config.run.log_samples, job.tokenizer, collector.rewards)
 
     def take_step(step: int, previous: Metrics) -> Metrics:
-        clock = Clock(ranks.device)
-        drawn = previous.get("prompts_drawn", (step - 1) * job.config.rollout.prompts_per_step)
-        prompts, sampled, episodes = collector.for_training(step, drawn)
+        harvest = collector.for_training(step, previous.get("prompts_drawn", 0), run.carried)
         collector.make_room()
-        clock.lap("rollout")
+        episodes = harvest.trained
 
         config = override(job.config, {"loss.kl_coef": next_kl_coef(job.config.loss, len(episodes), previous)})
         for model in run.present("reference", "teacher", "critic"):
-            score(model, episodes)
+            score(model, creditable(episodes, config.loss))
         metrics = set_advantages(episodes, config)
 
         progress.enter("report")
         with ranks.together():
-            metrics = log.training(step, prompts, sampled, episodes) | metrics
+            metrics = log.training(step, harvest.prompts, harvest.sampled, episodes) | metrics
 
         batches = mini_batches(episodes, config.optim, config.run.seed, step)
         for role, learner in run.learners.items():
             metrics |= learner.learn([_LOSSES[role](batch, config) for batch in batches], step)
         collector.refresh()
-        clock.lap("update")
-        return metrics | {"kl_coef": config.loss.kl_coef, "prompts_drawn": drawn + len(prompts)} | clock.metrics()
+        run.carried = harvest.carried  # last, so that a stop within the step saves what the step before left
+        return metrics | {"kl_coef": config.loss.kl_coef, "prompts_drawn": harvest.drawn}
 
     def evaluate(step: int) -> Metrics:
         episodes = collector.for_evaluation(step)

@@ -7,6 +7,8 @@ from typing import Any
 
 from minirl import memory
 from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
+from minirl.clock import clock
+from minirl.data.episode import Episode
 from minirl.engine.checkpoints import Checkpoints
 from minirl.engine.export import export
 from minirl.engine.learner import Learner
@@ -20,6 +22,7 @@ from minirl.progress import computing, progress
 from minirl.report import plans
 from minirl.report.console import say
 from minirl.report.reporter import Metrics, Reporter
+from minirl.report.speed import Speed, traced
 
 
 class Run:
@@ -27,7 +30,9 @@ class Run:
         """Loads the models, from the checkpoint if there is one."""
         self._job, self._ranks = job, ranks
         self.reporter = Reporter(job.folder, job.config.run.steps, ranks.is_first)
+        self.carried: list[Episode] = []  # from one step to the next, by the RL loop
         with progress.shown_by(computing()):
+            self._speed = Speed(job.setup, job.plan, ranks.device)
             self.models = {role: self._model(role) for role in job.sources}
             self.learners = {role: self._learner(role) for role in self.models if role in UPDATE_PHASES}
             optimizers = [learner.optimizer for learner in self.learners.values()]
@@ -35,7 +40,7 @@ class Run:
                 job.folder, job.config.run, optimizers, job.description, job.data_hash, job.frozen, ranks
             )
             if job.resumed:
-                self._checkpoints.restore(job.resumed)
+                self.carried = self._checkpoints.restore(job.resumed)
 
     def present(self, *roles: Role) -> list[ShardedModel]:
         """Those of these models that the run has."""
@@ -64,24 +69,26 @@ class Run:
         return Learner(self.models[role], Optimizer(self.models[role], optim, range(first_step, config.run.steps + 1)))
 
     def go(self, take_step: Callable[[int, Metrics], Metrics], evaluate: Callable[[int], Metrics]) -> None:
-        """`take_step` is also given the metrics of the step before. They are the only state that a loop may carry."""
+        """`take_step` is also given the metrics of the step before. With `carried`, they are all of a loop's state."""
         job, checkpoints = self._job, self._checkpoints
         metrics: Metrics = dict(job.resumed.metrics) if job.resumed else {"step": 0}
         with progress.catching_stop_signals():
             try:
                 self._conclude(metrics, evaluate)
                 for step in range(metrics["step"] + 1, job.config.run.steps + 1):
-                    metrics = {"step": step} | take_step(step, metrics)
-                    progress.state_is_whole = True
-                    metrics |= self._memory()
+                    with self._tracing(step):
+                        clock.start(self._ranks.device)
+                        metrics = {"step": step} | take_step(step, metrics)
+                        progress.state_is_whole = True
+                        metrics |= self._measure(metrics)
                     self._conclude(metrics, evaluate)
             except Stopped:
-                checkpoints.save_before_leaving(metrics)
+                checkpoints.save_before_leaving(metrics, self.carried)
                 raise
             except SharedError:
                 if metrics["step"] and progress.state_is_whole:
                     with contextlib.suppress(SharedError):  # the first error is the one to show
-                        checkpoints.save_before_leaving(metrics)
+                        checkpoints.save_before_leaving(metrics, self.carried)
                 raise
             checkpoints.finish()
             if not job.config.run.trial_steps:
@@ -92,13 +99,21 @@ class Run:
             used = f"{metrics['peak_gib']:.1f} GiB, with {metrics['allocator_retries']} allocator retries"
             say(f"The trial passed. Planned: {plans.peak(job.setup, job.plan)}. Used: {used}.")
         else:
+            if verdict := self._speed.verdict():
+                say(verdict)
             say(f"The trained model is in {job.folder.model}")
 
-    def _memory(self) -> Metrics:
-        """The worst of any rank."""
+    def _tracing(self, step: int) -> contextlib.AbstractContextManager[None]:
+        wanted = step == self._job.config.run.trace_step and self._ranks.is_first
+        return traced(self._job.folder.trace, self._ranks.device) if wanted else contextlib.nullcontext()
+
+    def _measure(self, metrics: Metrics) -> Metrics:
+        """The ranks' mean speed, and the worst of their memory."""
+        own = self._speed.reading(), memory.usage(self._ranks.device)
         progress.enter("measure")
-        each = self._ranks.gather(memory.usage(self._ranks.device))
-        return {name: max(usage[name] for usage in each) for name in each[0]}
+        readings, usages = zip(*self._ranks.gather(own), strict=True)
+        speed = self._speed.metrics(readings, metrics["completion_tokens" if self._job.setup.samples else "tokens"])
+        return speed | {name: max(usage[name] for usage in usages) for name in usages[0]}
 
     def _conclude(self, metrics: Metrics, evaluate: Callable[[int], Metrics]) -> None:
         run, step = self._job.config.run, metrics["step"]
@@ -115,4 +130,4 @@ class Run:
             self.reporter.log_step(metrics)
             self._checkpoints.check()
         if step and (due(run.save_every) or (run.keep_best and evaluates)):
-            self._checkpoints.save(metrics)
+            self._checkpoints.save(metrics, self.carried)

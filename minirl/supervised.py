@@ -6,7 +6,6 @@ from minirl.engine.ranks import Ranks
 from minirl.job import Job, open_job
 from minirl.objectives.updates import LikelihoodLoss, PreferenceLoss
 from minirl.progress import progress
-from minirl.report.clock import Clock
 from minirl.report.reporter import Metrics
 from minirl.run import Run
 
@@ -26,11 +25,10 @@ def _loop(job: Job[Examples], ranks: Ranks) -> None:
 
     def take_step(step: int, previous: Metrics) -> Metrics:
         progress.enter("data", step)
-        clock = Clock(ranks.device)
         examples = job.train.for_step(step, job.config.run.seed)
         measured = learner.learn([objective(as_episodes(examples))], step)
         counts = {"tokens": sum(example.tokens for example in examples), "epoch": step / job.train.steps_per_epoch}
-        return measured | counts | clock.metrics()
+        return measured | counts
 
     def evaluate(step: int) -> Metrics:
         return learner.evaluate(objective(as_episodes(job.held_out.kept)))

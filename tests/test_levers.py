@@ -59,11 +59,11 @@ def test_each_lever_frees_its_memory_when_it_should(train, monkeypatch):
         models[self.role] = self
         return run(self, batch)
 
-    def watched_generate(self, episodes):
+    def watched_generate(self, *arguments):
         if samplers:
             look("rollout")
         samplers.append(self)
-        return generate(self, episodes)
+        return generate(self, *arguments)
 
     monkeypatch.setattr(ShardedModel, "run", watched_run)
     monkeypatch.setattr(Sampler, "generate", watched_generate)

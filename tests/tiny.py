@@ -207,8 +207,8 @@ class Run:
         assert [_without(x, *rounded) for x in self.samples] == [_without(x, *rounded) for x in other.samples]
         for name in ("reward", "advantage"):
             assert [x[name] for x in self.samples] == pytest.approx([x[name] for x in other.samples], abs=1e-4)
-        varying = "seconds", "rollout_seconds", "update_seconds", "micro_batches", "critic_micro_batches"
-        varying += "peak_gib", "allocator_retries"
+        varying = [name for line in self.metrics for name in line if name.endswith(("seconds", "micro_batches"))]
+        varying += "tokens_per_second", "tflops", "mfu", "decode_batch", "peak_gib", "allocator_retries"
         for line, expected in zip(self.metrics, other.metrics, strict=True):
             line, expected = _without(line, *varying), _without(expected, *varying)
             assert line == (expected if exactly else pytest.approx(expected, rel=1e-4, abs=1e-5))

@@ -1,5 +1,6 @@
 """The record that goes from the sampler, or from the data, to the learner. Sampled text is never encoded again."""
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,7 +11,7 @@ from torch import Tensor
 @dataclass
 class Episode:
     group: int
-    """Which of the step's prompts it answers."""
+    """Which prompt it answers. In training, that is how many the run had drawn before."""
     seed: int
     """With a token's position, decides the noise that picks it."""
     prompt_ids: list[int]
@@ -22,6 +23,8 @@ class Episode:
     """The sampler's, one for each sampled token."""
     entropy: float = 0.0
     """Summed over the sampled tokens."""
+    carried_at: list[int] = field(default_factory=list)
+    """Its length each time that a step ended without training on it. Older weights sampled the tokens before."""
     finish: Literal["stop", "length"] | None = None
     reward: float | None = None
     """None if a reward function failed, or if none applied."""
@@ -38,6 +41,10 @@ class Episode:
     def length(self) -> int:
         """In sampled tokens."""
         return self.sampled.count(True)
+
+    def copy(self) -> "Episode":
+        """One that can grow without changing this one."""
+        return Episode(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def fail(self, scorer: str, reason: str) -> None:
         self.reward, self.failures[scorer] = None, reason

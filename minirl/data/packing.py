@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from minirl.data.episode import Episode, by_group, to_score
+from minirl.memory import upload
 
 KEYS_PER_TOKEN = 4  # each completion attends to the prompt again, so keys have a budget too
 # Work for a rank that has none, since it must still join every collective.
@@ -61,7 +62,7 @@ def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:
     return MicroBatch(
         packed,
         [(len(group[0].prompt_ids) - 1, [len(episode.completion_ids) for episode in group]) for group in groups],
-        *(torch.from_numpy(np.concatenate(x)).to(device) for x in (tokens, positions, rows, targets, owners, lengths)),
+        *(upload(np.concatenate(x), device) for x in (tokens, positions, rows, targets, owners, lengths)),
         per_token=_per_token(packed, device)
         if packed
         else defaultdict(lambda: torch.zeros(len(_FILLER), device=device)),
@@ -71,7 +72,7 @@ def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:
 def _per_token(episodes: Sequence[Episode], device: torch.device) -> dict[str, Tensor]:
     known = [episode.per_token | {"sampler": torch.tensor(episode.logprobs)} for episode in episodes]
     names = [name for name in known[0] if all(name in each for each in known)]
-    return {name: torch.cat([each[name] for each in known]).float().to(device) for name in names}
+    return {name: upload(torch.cat([each[name] for each in known]).float(), device) for name in names}
 
 
 @dataclass

@@ -5,6 +5,7 @@ The order is a function of the seed and the number drawn so far, so there is no 
 
 import functools
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from minirl.config import DataConfig
@@ -38,10 +39,10 @@ class Prompts:
         texts = (ascii(prompt.row.columns["prompt"]) + prompt.row.text("system") for prompt in self.kept)
         return functools.reduce(lambda crc, text: zlib.crc32(text.encode(errors="replace"), crc), texts, 0)
 
-    def draw(self, drawn: int, count: int, seed: int) -> list[Prompt]:
-        """The `count` prompts that follow the first `drawn`. Each pass over the data has an order of its own."""
+    def draw(self, numbers: Iterable[int], seed: int) -> dict[int, Prompt]:
+        """The prompts at these places in the run's order. Each pass over the data has an order of its own."""
         total = len(self.kept)
-        return [self.kept[shuffled(total, seed, n // total)[n % total]] for n in range(drawn, drawn + count)]
+        return {n: self.kept[shuffled(total, seed, n // total)[n % total]] for n in numbers}
 
 
 def load_prompts(rows: list[Row], tokenizer: Tokenizer, config: DataConfig) -> Prompts:

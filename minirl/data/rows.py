@@ -66,6 +66,6 @@ def hold_out(rows: list[Row], fraction: float, seed: int) -> tuple[list[Row], li
     return [row for n, row in enumerate(rows) if n not in held], [rows[n] for n in sorted(held)]
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=2)  # a step can span the end of a pass
 def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)

@@ -10,17 +10,18 @@ import math
 import re
 import shutil
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from minirl.data.episode import Episode
 from minirl.errors import UserError
 from minirl.files import flush_to_disk, read_json, unused_name
 from minirl.progress import progress
 
 FORMAT = 1
-_MANIFEST = "manifest.json"
+_MANIFEST, _CARRIED = "manifest.json", "carried.json"
 _READ_BYTES = 2**26
 _BETTER = {"eval_reward": 1, "eval_teacher_kl": -1, "eval_loss": -1}  # the first that a run has ranks its checkpoints
 
@@ -69,6 +70,16 @@ class Manifest:
                 raise Damaged(f"{checkpoint / name} is missing.") from None
             if found != self.files[name]:
                 raise Damaged(f"{checkpoint / name} does not match its checksum.")
+
+
+def write_carried(checkpoint: Path, episodes: Sequence[Episode]) -> None:
+    if episodes:
+        (checkpoint / _CARRIED).write_text(json.dumps([vars(episode) for episode in episodes]))
+
+
+def read_carried(checkpoint: Path, manifest: Manifest) -> list[Episode]:
+    stored = json.loads((checkpoint / _CARRIED).read_bytes()) if _CARRIED in manifest.files else []
+    return [Episode(**fields) for fields in stored]
 
 
 def _crc(content: dict[str, Any]) -> int:

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 
 from minirl.config import RunConfig
+from minirl.data.episode import Episode
 from minirl.engine import tensor_files
-from minirl.engine.checkpoint_files import CheckpointFolder, Damaged, Manifest, checksum
+from minirl.engine.checkpoint_files import CheckpointFolder, Damaged, Manifest, checksum, read_carried, write_carried
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.errors import SharedError
@@ -74,15 +75,18 @@ class Checkpoints:
         self._restored: Manifest | None = None
         self._newest: int | None = None  # the step last restored or handed to `save`
 
-    def restore(self, manifest: Manifest) -> None:
+    def restore(self, manifest: Manifest) -> list[Episode]:
+        """Gives the episodes that were carried."""
         self._newest = step = manifest.metrics["step"]
         with self._ranks.together(), disk_errors(f"Cannot read {self._folder.of(step)}"):
             tensor_files.read_into(self._tensors(), self._folder.of(step))
+            carried = read_carried(self._folder.of(step), manifest)
         for optimizer in self._optimizers:
             optimizer.set_counters(manifest.counters)
         self._restored = manifest
+        return carried
 
-    def save(self, metrics: dict[str, Any]) -> None:
+    def save(self, metrics: dict[str, Any], carried: Sequence[Episode]) -> None:
         """Start to save the state after the step that `metrics` describe, unless that is done."""
         if not self._saves:
             return
@@ -99,13 +103,13 @@ class Checkpoints:
         counters = {name: count for optimizer in self._optimizers for name, count in optimizer.counters().items()}
         dtype = str(self._description.dtype).removeprefix("torch.")
         manifest = Manifest(dict(metrics), counters, self._data_hash, dtype, files={}, frozen=self._frozen)
-        threading.Thread(target=self._run, args=(manifest, self._writing), daemon=True, name="save").start()
+        threading.Thread(target=self._run, args=(manifest, carried, self._writing), daemon=True, name="save").start()
 
-    def save_before_leaving(self, metrics: dict[str, Any]) -> None:
+    def save_before_leaving(self, metrics: dict[str, Any], carried: Sequence[Episode]) -> None:
         if self._saves:
             if self._ranks.is_first:
                 say(f"Stopping after a checkpoint of step {metrics['step']}.")
-            self.save(metrics)
+            self.save(metrics, carried)
             self.finish()
             if self._ranks.is_first:
                 say("Saved. The same command resumes from there.")
@@ -131,9 +135,9 @@ class Checkpoints:
             with contextlib.suppress(OSError):  # the old manifest stays, and the next save reports the disk
                 replace(restored, metrics=dict(metrics)).write(path)
 
-    def _run(self, manifest: Manifest, outcome: Future[None]) -> None:
+    def _run(self, manifest: Manifest, carried: Sequence[Episode], outcome: Future[None]) -> None:
         try:
-            self._write(manifest, self._ranks.for_saving())
+            self._write(manifest, carried, self._ranks.for_saving())
         except SharedError as error:
             progress.saving = None
             outcome.set_exception(error)
@@ -144,7 +148,7 @@ class Checkpoints:
             progress.saving = None
             outcome.set_result(None)
 
-    def _write(self, manifest: Manifest, ranks: Ranks) -> None:
+    def _write(self, manifest: Manifest, carried: Sequence[Episode], ranks: Ranks) -> None:
         folder, step = self._folder, manifest.metrics["step"]
         draft = folder.draft(step)
         own: dict[str, list[int]] = {}
@@ -167,6 +171,7 @@ class Checkpoints:
                     if ranks.is_first:
                         folder.remove_drafts()
                         self._description.write(draft)
+                        write_carried(draft, carried)
                         for path in draft.iterdir():
                             flush_to_disk(path)
                             own[path.name] = checksum(path)

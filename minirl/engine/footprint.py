@@ -15,6 +15,7 @@ from minirl.memory import GIB
 from minirl.model.architecture import Architecture
 from minirl.model.folder import FILE_BYTES
 from minirl.model.head import CHUNK_TOKENS
+from minirl.rollout.picking import TILE
 
 ITEMS = (
     *("weights", "gradients", "optimizer", "reference", "critic", "reward_model", "teacher"),
@@ -22,7 +23,6 @@ ITEMS = (
 )
 _SLACK_SHARE, _SLACK_BYTES = 0.02, 0.2 * GIB  # for gaps between tensors, small ones, and cuBLAS
 _GAPS = 2.5  # in tensors of the pool. `long-7b` lost 1.3 beyond the usual slack
-_PACKED_BYTES = 72  # for each token of a `MicroBatch`
 _PROCESS_BYTES = {"cuda": 4 * GIB, "cpu": 0.5 * GIB}  # torch itself, and compiling
 Bytes = dict[str, float]  # by item
 
@@ -96,8 +96,6 @@ class _Count:
             )
         if setup.samples:
             parts.append({"buffers": self._decoding()})  # the CUDA graphs'
-        tokens = setup.episodes * setup.longest if setup.samples else setup.step_tokens / setup.machine.ranks
-        parts.append({"buffers": tokens * _PACKED_BYTES})  # a pass puts all its micro-batches on the card at once
         return _add(*parts)
 
     def sampler(self) -> Bytes:
@@ -108,12 +106,16 @@ class _Count:
         }
 
     def rollout(self) -> Bytes:
-        """The larger of a prefill and the sampler's refresh, or the export."""
+        """The largest of a prefill, a move within the pool, and the sampler's refresh or the export."""
         setup, shape, sizes = self._setup, self._setup.shapes["policy"], self._setup.sizes("policy")
-        tokens = min(max(self._plan.micro_batch_tokens, setup.longest_row), self._plan.decode_batch * setup.longest_row)
+        tokens = min(max(self._plan.micro_batch_tokens, setup.longest), self._plan.decode_batch * setup.longest)
         copies = min(tokens * setup.config.rollout.group_size, self._plan.kv_pool_tokens) * _kv_width(shape)
-        prefill: Bytes = {"activations": (tokens * (4 * shape.width + 4 * shape.mlp_width) + copies) * self._size}
-        return max(prefill, {"buffers": (2 * sizes.root + 3 * sizes.block) * self._size}, key=_total)
+        moments: list[Bytes] = [
+            {"activations": (tokens * (4 * shape.width + 4 * shape.mlp_width) + copies) * self._size},
+            {"buffers": self._pool_tensor() + 16 * self._plan.kv_pool_tokens},
+            {"buffers": (2 * sizes.root + 3 * sizes.block) * self._size},
+        ]
+        return max(moments, key=_total)
 
     def gaps(self) -> Bytes:
         """A released pool comes back into what the update has freed, where a gap too small for its tensors is lost."""
@@ -205,9 +207,9 @@ class _Count:
         return 0 if shape.scalar else min(tokens, CHUNK_TOKENS[self._setup.machine.device]) * shape.vocabulary
 
     def _decoding(self) -> float:
-        setup, shape, rollout = self._setup, self._setup.shapes["policy"], self._setup.config.rollout
-        cut = 4 if rollout.top_k else 44 if rollout.top_p < 1 else 0  # the last is a whole sort
-        row = shape.vocabulary * ((8 if self._compiled else 40) + cut) + 4 * shape.mlp_width * self._size
+        setup, shape = self._setup, self._setup.shapes["policy"]
+        ranked = 24 * min(setup.config.rollout.top_k * TILE, shape.vocabulary)
+        row = shape.vocabulary * (8 if self._compiled else 40) + ranked + 4 * shape.mlp_width * self._size
         return self._plan.decode_batch * (
             row + (0 if self._compiled else setup.longest * _kv_width(shape) * self._size)
         )

@@ -6,34 +6,36 @@ micro-batches, and with it on every collective, without another word.
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from minirl.algorithms import UPDATE_PHASES
+from minirl.clock import clock
 from minirl.data.episode import Episode
 from minirl.data.packing import MicroBatch, deal, pack
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.schedule import Schedule
 from minirl.engine.sharded import ShardedModel
+from minirl.memory import download
 from minirl.objectives.updates import Objective, Terms
 from minirl.progress import progress
 
 
 @torch.no_grad()
+@clock.charge("scoring")
 def score(model: ShardedModel, episodes: Sequence[Episode]) -> None:
     """On every rank, put the model's output for each sampled token in `episode.per_token`, under its role."""
     progress.enter(model.role)
-    batches = _own_batches(model, episodes, model.plan.scoring_tokens, whole_groups=False)
-    schedule = Schedule.for_scoring(model.plan.gather, len(batches))
-    outputs = [model.run(batches[number])[0] for number in model.follow(schedule)]
+    batches = _own_batches(model, episodes, learns=False, whole_groups=False)
+    outputs = [(batch.episodes, download(model.run(batch)[0])) for batch in batches]
 
     numbers, own = {id(episode): number for number, episode in enumerate(episodes)}, []
-    for batch, output in zip(batches, outputs, strict=True):
-        if batch.episodes:
-            parts = output.cpu().split([episode.length for episode in batch.episodes])
-            own += [(numbers[id(episode)], part.numpy()) for episode, part in zip(batch.episodes, parts, strict=True)]
+    for packed, output in outputs:
+        if packed:
+            parts = output().split([episode.length for episode in packed])
+            own += [(numbers[id(episode)], part.numpy()) for episode, part in zip(packed, parts, strict=True)]
     for number, values in model.ranks.concatenate(own):
         episodes[number].per_token[model.role] = torch.from_numpy(values)
 
@@ -46,9 +48,8 @@ class Learner:
         """An update for each objective. Gives the means of their terms, and what the optimizer has to report."""
         if step not in self.optimizer.steps:
             return dict.fromkeys(["loss", "grad_norm", "lr", "logprob_gap"])
-        episodes = {id(episode): episode for objective in objectives for episode in objective.episodes}
-        unscored = [episode for episode in episodes.values() if self.model.role not in episode.per_token]
-        if unscored and len(objectives) > 1:
+        later = {id(episode): episode for objective in objectives[1:] for episode in objective.episodes}
+        if unscored := [episode for episode in later.values() if self.model.role not in episode.per_token]:
             score(self.model, unscored)  # later updates are held against the weights that began the step
         updates = [self._update(objective, step) for objective in objectives]
         metrics = {name: statistics.mean(update[name] for update in updates) for name in updates[0]}
@@ -57,25 +58,30 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, objective: Objective) -> dict[str, float]:
         """The objective's terms, with no update."""
-        model = self.model
-        progress.enter(model.role)
-        batches = _own_batches(model, objective.episodes, model.plan.scoring_tokens, objective.whole_groups)
-        schedule = Schedule.for_scoring(model.plan.gather, len(batches))
-        return self._total([self._terms(objective, batches[number]) for number in model.follow(schedule)])
+        progress.enter(self.model.role)
+        batches = _own_batches(self.model, objective.episodes, learns=False, whole_groups=objective.whole_groups)
+        return self._total([self._terms(objective, batch) for batch in batches])
 
     def _update(self, objective: Objective, step: int) -> dict[str, float]:
-        model, optimizer, parts = self.model, self.optimizer, []
-        progress.enter(UPDATE_PHASES[model.role])
-        batches = _own_batches(model, objective.episodes, model.plan.micro_batch_tokens, objective.whole_groups)
-        for number in model.follow(Schedule.for_update(model.plan.gather, model.plan.reduce, len(batches))):
-            terms = self._terms(objective, batches[number])
-            (next(iter(terms.values())) * optimizer.loss_scale).backward()
+        optimizer = self.optimizer
+        progress.enter(UPDATE_PHASES[self.model.role])
+        parts = self._backward(objective)
+        with clock.charge("optimizer"):
+            norm, totals = optimizer.gradient_norm(), self._total(parts)
+            if not math.isfinite(norm) and math.isfinite(next(iter(totals.values()))) and optimizer.lower_loss_scale():
+                return self._update(objective, step)  # only the backward pass overflowed, so no update need be lost
+            optimizer.step(step, norm)
+        return totals | {f"{optimizer.prefix}grad_norm": norm, f"{optimizer.prefix}micro_batches": len(parts)}
+
+    @clock.charge("backward")
+    def _backward(self, objective: Objective) -> list[Terms]:
+        """Nothing here waits for the card, so the host packs a micro-batch while the card works on the last."""
+        parts = []
+        for batch in _own_batches(self.model, objective.episodes, learns=True, whole_groups=objective.whole_groups):
+            terms = self._terms(objective, batch)
+            (next(iter(terms.values())) * self.optimizer.loss_scale).backward()
             parts.append({name: term.detach() for name, term in terms.items()})
-        norm, totals = optimizer.gradient_norm(), self._total(parts)
-        if not math.isfinite(norm) and math.isfinite(next(iter(totals.values()))) and optimizer.lower_loss_scale():
-            return self._update(objective, step)  # only the backward pass overflowed, so no update need be lost
-        optimizer.step(step, norm)
-        return totals | {f"{optimizer.prefix}grad_norm": norm, f"{optimizer.prefix}micro_batches": len(batches)}
+        return parts
 
     def _terms(self, objective: Objective, batch: MicroBatch) -> Terms:
         terms = objective(batch, self.model.run(batch))
@@ -87,7 +93,16 @@ class Learner:
         return dict(zip(parts[0], map(sum, zip(*self.model.ranks.gather(own.tolist()), strict=True)), strict=True))
 
 
-def _own_batches(model: ShardedModel, episodes: Sequence[Episode], budget: int, whole_groups: bool) -> list[MicroBatch]:
-    ranks = model.ranks
-    shares = deal(episodes, ranks.count, budget, whole_groups)[ranks.rank]
-    return [pack(share, ranks.device) for share in shares]
+def _own_batches(
+    model: ShardedModel, episodes: Sequence[Episode], *, learns: bool, whole_groups: bool
+) -> Iterator[MicroBatch]:
+    """Each comes with the model set to communicate as the schedule says."""
+    ranks, plan = model.ranks, model.plan
+    budget = plan.micro_batch_tokens if learns else plan.scoring_tokens
+    own = deal(episodes, ranks.count, budget, whole_groups)[ranks.rank]
+    if learns:
+        schedule = Schedule.for_update(plan.gather, plan.reduce, len(own))
+    else:
+        schedule = Schedule.for_scoring(plan.gather, len(own))
+    for number in model.follow(schedule):
+        yield pack(own[number], ranks.device)

@@ -113,7 +113,10 @@ class Setup:
     @property
     def episodes(self) -> int:
         """That a rank samples at a time, in training."""
-        return math.ceil(self.config.rollout.prompts_per_step * self.config.rollout.group_size / self.machine.ranks)
+        rollout, ranks = self.config.rollout, self.machine.ranks
+        if rollout.extra_groups:  # then a group stays on one rank
+            return math.ceil((rollout.prompts_per_step + rollout.extra_groups) / ranks) * rollout.group_size
+        return math.ceil(rollout.prompts_per_step * rollout.group_size / ranks)
 
     @property
     def learners(self) -> list[Role]:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from minirl.clock import clock
 from minirl.config import Sharding
 from minirl.engine.plan import Machine
 from minirl.engine.rendezvous import Rendezvous
@@ -121,7 +122,8 @@ class Ranks:
         if self.count == 1:
             return [value]
         values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value, group=self.channel)
+        with clock.charge("rank_wait"):
+            dist.all_gather_object(values, value, group=self.channel)
         return values
 
     def meet(self) -> None:

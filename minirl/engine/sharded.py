@@ -15,6 +15,7 @@ from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.utils.checkpoint import checkpoint
 
 from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.clock import clock
 from minirl.data.packing import MicroBatch
 from minirl.engine.plan import Plan
 from minirl.engine.ranks import Ranks
@@ -77,7 +78,10 @@ class ShardedModel:
 
     def run(self, batch: MicroBatch) -> tuple[Tensor, ...]:
         """The head's outputs, [N] each. Call it once for each micro-batch that `follow` yields."""
-        inputs = batch.tokens, batch.positions, PackedAttention(batch.groups, batch.tokens.device), batch.rows
+        attention = PackedAttention(batch.groups, batch.tokens.device)
+        forward = self.shape.flops(len(batch.tokens), len(batch.rows), attention.keys_seen)
+        clock.counts["flops"] += forward * (3 if torch.is_grad_enabled() else 1)
+        inputs = batch.tokens, batch.positions, attention, batch.rows
         return self.module(*inputs) if self.shape.scalar else self.module(*inputs, batch.targets, self.softmax)
 
     def follow(self, schedule: Schedule) -> Iterator[int]:

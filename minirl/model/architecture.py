@@ -56,6 +56,13 @@ class Architecture:
     window: int | None
     """Sliding-window attention equals full attention up to this length. Longer runs are refused."""
 
+    def flops(self, tokens: int, outputs: int, keys_seen: float) -> float:
+        """In the products of a forward pass. `outputs` go through the head, and `keys_seen` is over all tokens."""
+        attention = self.heads * self.head_width
+        block = self.width * (2 * attention + 2 * self.kv_heads * self.head_width + 3 * self.mlp_width)
+        head = self.width * (1 if self.scalar else self.vocabulary)
+        return 2 * (self.blocks * (tokens * block + 2 * keys_seen * attention) + outputs * head)
+
     @classmethod
     def read(cls, path: Path) -> "Architecture":
         try:

@@ -1,4 +1,4 @@
-"""Causal attention over packed tokens, and over a KV pool. Each has a flash path beside a portable one.
+"""Causal attention over packed tokens, and over a KV pool. Each has a fast path beside a portable one.
 
 A group is packed as its shared prefix once, then each episode's own tokens. Queries stay in that
 order. Keys and values are gathered, so that each episode's are the prefix's followed by its own.
@@ -12,6 +12,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from minirl.memory import upload
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [T, H, d], k and v [T, G, d] -> [T, H, d]
 
@@ -37,13 +39,18 @@ class PackedAttention:
                 self.query_lengths.append(length)
                 keys.append(np.concatenate([prefix, np.arange(end, end := end + length)]))
         self.key_lengths = [len(indices) for indices in keys]
-        self.key_rows = torch.from_numpy(np.concatenate(keys)).to(device, non_blocking=True)
+        self.key_rows = upload(np.concatenate(keys), device)
         self.query_starts, self.key_starts = (
-            torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)).to(device, non_blocking=True)
+            upload(np.cumsum([0, *lengths], dtype=np.int32), device)
             for lengths in (self.query_lengths, self.key_lengths)
         )
         # Upper bounds. Flash takes a bound of 1 to mean decoding, where it has no backward pass.
         self.most_queries, self.most_keys = max(2, *self.query_lengths), max(2, *self.key_lengths)
+
+    @property
+    def keys_seen(self) -> float:
+        """Summed over the queries."""
+        return sum(q * (k - (q - 1) / 2) for q, k in zip(self.query_lengths, self.key_lengths, strict=True))
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = k.index_select(0, self.key_rows), v.index_select(0, self.key_rows)
@@ -77,53 +84,45 @@ class PrefillAttention:
         return self.packed(q, k, v)
 
 
-class Extents:
-    """Where B decoding sequences lie in the pool, worked out once for all blocks."""
-
-    def __init__(self, starts: Tensor, positions: Tensor, longest: int) -> None:
-        self.new_slots = starts + positions
-        self.lengths = (positions + 1).int()
-        self.key_starts = F.pad(starts, (0, 1)).int()  # flash wants B + 1 offsets, and reads the first B
-        self.query_starts = torch.arange(len(starts) + 1, dtype=torch.int32, device=starts.device)
-        self.longest, self.flash = longest, uses_flash(starts.device)
-
-
 @dataclass
 class DecodeAttention:
     """Attention for one new token of each sequence, over its extent of one block's pool."""
 
     keys: Tensor  # [S, G, d]
     values: Tensor
-    extents: Extents
+    starts: Tensor  # [B]
+    new_slots: Tensor  # [B]
+    flash: bool
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        at = self.extents
-        self.keys[at.new_slots], self.values[at.new_slots] = k, v
-        if at.flash:
-            return _flash(q, self.keys, self.values, at.query_starts, at.key_starts, 1, at.longest, at.lengths)
-        offsets = torch.arange(int(at.lengths.max()), device=q.device)
-        slots = torch.minimum(at.key_starts[:-1, None] + offsets, at.new_slots[:, None])
-        visible = offsets < at.lengths[:, None]
+        self.keys[self.new_slots], self.values[self.new_slots] = k, v
+        if self.flash:
+            return _split_keys(q, self.keys, self.values, self.starts, self.new_slots)
+        slots = self.starts[:, None] + torch.arange(int((self.new_slots - self.starts).max()) + 1, device=q.device)
+        visible = slots <= self.new_slots[:, None]
         queries = q.unflatten(1, (k.shape[1], -1))  # the heads that share a key pass for as many queries
-        keys, values = (x[slots].transpose(1, 2) for x in (self.keys, self.values))
+        keys, values = (x[slots.minimum(self.new_slots[:, None])].transpose(1, 2) for x in (self.keys, self.values))
         return F.scaled_dot_product_attention(queries, keys, values, visible[:, None, None]).flatten(1, 2)
 
 
 def _flash(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
-    most_queries: int,
-    most_keys: int,
-    key_lengths: Tensor | None = None,
+    q: Tensor, k: Tensor, v: Tensor, query_starts: Tensor, key_starts: Tensor, most_queries: int, most_keys: int
 ) -> Tensor:
     """FlashAttention 2. Its causal mask lines up the last query with the last key.
 
-    The operator is private, but the public `varlen_attn` has neither grouped heads nor `key_lengths`
-    in torch 2.11. With `key_lengths`, the starts may come in any order.
+    The operator is private, but the public `varlen_attn` has no grouped heads in torch 2.11.
     """
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, query_starts, key_starts, most_queries, most_keys, 0.0, True, False, seqused_k=key_lengths
+        q, k, v, query_starts, key_starts, most_queries, most_keys, 0.0, True, False
     )[0]
+
+
+@torch.library.custom_op("minirl::split_keys", mutates_args=())
+def _split_keys(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lasts: Tensor) -> Tensor:
+    """An operator, so that the compiler calls it as it is."""
+    from minirl.model.decode_kernel import attend  # Triton comes only with torch's CUDA builds
+
+    return attend(q.contiguous(), keys, values, starts, lasts)
+
+
+_split_keys.register_fake(lambda q, *_: q.new_empty(q.shape))

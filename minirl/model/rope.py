@@ -60,9 +60,8 @@ class Rope:
         raise ValueError(f"rope_type {kind!r} is not supported. These are: default, linear, llama3, yarn")
 
     def rotation(self, positions: Tensor, head_width: int) -> Rotation:
-        angles = positions[:, None, None].float() * _frequencies(self, head_width, positions.device)
-        cos, sin = angles.cos() * self.amplitude, angles.sin() * self.amplitude
-        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+        angles = positions[:, None, None] * _frequencies(self, head_width, positions.device)
+        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
@@ -74,6 +73,7 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
 
 @functools.cache
 def _frequencies(rope: Rope, head_width: int, device: torch.device) -> Tensor:
+    """[d]: each pair's, negated for its first channel."""
     pairs = torch.arange(head_width // 2, dtype=torch.float32, device="cpu")
     frequencies = 1 / rope.theta ** (2 * pairs / head_width)
     stretched = torch.ones_like(pairs)
@@ -89,4 +89,5 @@ def _frequencies(rope: Rope, head_width: int, device: torch.device) -> Tensor:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, head_width - 1)
         stretched = (pairs - first) / (last - first or 1e-3)
-    return frequencies.lerp(frequencies / rope.factor, stretched.clamp(0, 1)).to(device)
+    frequencies = frequencies.lerp(frequencies / rope.factor, stretched.clamp(0, 1))
+    return torch.cat([-frequencies, frequencies]).to(device)

@@ -18,13 +18,15 @@ _BY_GROUP = {"z_score": z_score, "group_mean": group_mean, "leave_one_out": leav
 _OVERLONG_FROM = 0.8  # of `max_new_tokens`
 
 
-def set_advantages(episodes: Sequence[Episode], config: Config) -> dict[str, float | None]:
-    """Fills in `advantage` and the tokens' "advantage" and "return", and gives metrics.
+def creditable(episodes: Sequence[Episode], config: LossConfig) -> list[Episode]:
+    """An episode with no reward is left out of its group and gets no advantage, unless a teacher gives it one."""
+    return [episode for episode in episodes if episode.reward is not None or config.advantage == "teacher"]
 
-    An episode with no reward is left out of its group and gets no advantage, unless a teacher gives it one.
-    """
+
+def set_advantages(episodes: Sequence[Episode], config: Config) -> dict[str, float | None]:
+    """Fills in `advantage` and the tokens' "advantage" and "return", and gives metrics."""
     loss, metrics = config.loss, dict[str, float | None]()
-    episodes = [episode for episode in episodes if episode.reward is not None or loss.advantage == "teacher"]
+    episodes = creditable(episodes, loss)
     if not episodes:
         return metrics
     lengths = torch.tensor([episode.length for episode in episodes])

@@ -2,7 +2,7 @@
 
 import reprlib
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minirl.data.episode import Episode, by_group
@@ -19,15 +19,15 @@ class EpisodeLog:
         self._failures_shown: set[str] = set()
 
     def training(
-        self, step: int, prompts: Sequence[Prompt], sampled: Sequence[Episode], trained: Sequence[Episode]
+        self, step: int, prompts: Mapping[int, Prompt], sampled: Sequence[Episode], trained: Sequence[Episode]
     ) -> Metrics:
         """Metrics are of all that was `sampled`, or replacing flat groups would distort them."""
         flat_fraction = statistics.fmean(map(is_flat, by_group(trained)))
         if self._reporter.speaks:
             self._reporter.folder.log_samples(self._sample(step, episode) for episode in trained[: self._log_samples])
             self._note_failures(sampled)
-            self._note_lack_of_signal(step, prompts, sampled, flat_fraction)
-        return _summarise(sampled) | {"flat_fraction": flat_fraction}
+            self._note_lack_of_signal(step, prompts[sampled[0].group], sampled, flat_fraction)
+        return _summarise(sampled) | {"flat_fraction": flat_fraction} | _staleness(trained)
 
     def evaluation(self, episodes: Sequence[Episode]) -> Metrics:
         self._note_failures(episodes)
@@ -57,9 +57,7 @@ class EpisodeLog:
                 self._failures_shown.add(name)
                 notes.append(f"Its first failure:\n{reasons[0]}")
 
-    def _note_lack_of_signal(
-        self, step: int, prompts: Sequence[Prompt], episodes: Sequence[Episode], flat_fraction: float
-    ) -> None:
+    def _note_lack_of_signal(self, step: int, first: Prompt, episodes: Sequence[Episode], flat_fraction: float) -> None:
         notes = self._reporter.notes
         if all(episode.advantage is None for episode in episodes):
             notes.append("Nothing to learn from: no episode has a reward. The functions failed or gave None.")
@@ -74,7 +72,7 @@ class EpisodeLog:
             brief = reprlib.Repr()
             brief.maxstring, brief.maxlist = 2000, 12
             for function, name in enumerate(self._rewards.names):
-                arguments = self._rewards.arguments(function, episodes[:1], prompts[0])
+                arguments = self._rewards.arguments(function, episodes[:1], first)
                 notes.append("\n".join([name, *(f"  {key} = {brief.repr(value)}" for key, value in arguments.items())]))
 
 
@@ -93,3 +91,11 @@ def _summarise(episodes: Sequence[Episode]) -> Metrics:
         gaps = [sum(episode.logprobs) - episode.per_token["teacher"].double().sum().item() for episode in taught]
         metrics["teacher_kl"] = sum(gaps) / sum(episode.length for episode in taught)
     return metrics
+
+
+def _staleness(episodes: Sequence[Episode]) -> Metrics:
+    """The steps from a token's sampling to its training: the mean over tokens, and the most."""
+    return {
+        "staleness": sum(sum(episode.carried_at) for episode in episodes) / sum(episode.length for episode in episodes),
+        "max_staleness": max(sum(map(bool, episode.carried_at)) for episode in episodes),
+    }

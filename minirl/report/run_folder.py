@@ -40,6 +40,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
+        self.trace = path / "trace.json"
         self._config = path / "config.toml"
         # Logs are written by a thread: while a checkpoint floods the disk, a small write can wait for seconds.
         self._writer = ThreadPoolExecutor(1)

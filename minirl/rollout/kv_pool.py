@@ -1,8 +1,33 @@
-"""The keys and values of all running sequences, allocated once. A sequence owns one contiguous extent."""
+"""The keys and values of all running sequences, allocated once. A sequence owns one contiguous extent.
 
+An extent starts with a share of the free slots, and moves when it is outgrown. So the pool holds as many
+sequences as their present lengths allow, however high the limit on their lengths is.
+"""
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 
+from minirl.memory import upload
 from minirl.model.architecture import Architecture
+
+LEAST_HEADROOM = 64  # with less, extents would spend their time moving
+
+
+@dataclass(eq=False)
+class Extent:
+    most: int
+    """The slots that its sequence can ever need."""
+    filled: int
+    start: int = 0
+    size: int = 0
+    """0 until it has a place."""
+
+    def wants(self, headroom: int) -> int:
+        return min(self.most, self.filled + headroom)
 
 
 class KVPool:
@@ -14,22 +39,39 @@ class KVPool:
             (torch.zeros(size, dtype=dtype, device=device), torch.zeros(size, dtype=dtype, device=device))
             for _ in range(shape.blocks)
         ]
-        self._taken: dict[int, int] = {}  # start: length
+        # At an extent's start, the token that it is fed next. The host learns of it only later.
+        self.next_tokens = torch.zeros(slots + 1, dtype=torch.int64, device=device)
 
-    def reserve(self, count: int, length: int) -> list[int] | None:
-        """The starts of `count` new extents in the first gaps that hold them, or None if not all fit."""
-        starts: list[int] = []
-        gap_start = 0
-        for start, taken in [*sorted(self._taken.items()), (self.slots, 0)]:
-            starts += range(gap_start, start - length + 1, length)[: count - len(starts)]
-            gap_start = start + taken
-        if len(starts) < count:
-            return None
-        self._taken.update(dict.fromkeys(starts, length))
-        return starts
+    def holds(self, extents: Collection[Extent], headroom: int) -> bool:
+        return sum(extent.wants(headroom) for extent in extents) <= self.slots
 
-    def release(self, start: int) -> None:
-        del self._taken[start]
+    def arrange(self, extents: Collection[Extent], steps: int) -> bool:
+        """Give each of these a place with room for `steps` more, unless they are too many. All other slots are free."""
+        outgrown = [extent for extent in extents if extent.size < extent.wants(steps)]
+        if not outgrown:
+            return True
+        if not self.holds(extents, LEAST_HEADROOM):
+            return False
+        free = self.slots - sum(extent.filled for extent in extents)
+        headroom = max(LEAST_HEADROOM, free // (2 * len(extents)))  # the other half is for those yet to come
+        return self._move(outgrown, set(extents) - set(outgrown), headroom) or self._move(list(extents), (), headroom)
 
-    def release_all(self) -> None:
-        self._taken.clear()
+    def _move(self, extents: Sequence[Extent], staying: Collection[Extent], headroom: int) -> bool:
+        """Each into the first gap that holds it, or none if one finds no gap."""
+        edges = sorted(edge for extent in staying for edge in (extent.start, extent.start + extent.size))
+        gaps = [[first, end] for first, end in zip([0, *edges[1::2]], [*edges[::2], self.slots], strict=True)]
+        starts = []
+        for extent in extents:
+            if not (gap := next((gap for gap in gaps if gap[1] - gap[0] >= extent.wants(headroom)), None)):
+                return False
+            starts.append(gap[0])
+            gap[0] += extent.wants(headroom)
+
+        pairs = zip(extents, starts, strict=True)
+        if moves := [np.add.outer([extent.start, to], np.arange(extent.filled)) for extent, to in pairs if extent.size]:
+            old, new = upload(np.concatenate(moves, axis=1), self.next_tokens.device)
+            for tensor in itertools.chain([self.next_tokens], *self.blocks):
+                tensor[new] = tensor[old]  # by way of a copy, so the two may overlap
+        for extent, start in zip(extents, starts, strict=True):
+            extent.start, extent.size = start, extent.wants(headroom)
+        return True

@@ -1,17 +1,25 @@
-"""From logits to a token, by Gumbel-max: add noise to every logit and take the largest.
+"""From logits to a token, in one pass over the vocabulary.
 
-The noise is a hash of the episode's seed, the position and the token id. No generator has a state,
-so what an episode samples does not depend on its batch or its rank.
+That pass sums up each tile of 128 ids. Gumbel-max (add noise, take the largest) then picks a tile by its
+probability, and a token within it. The noise is a hash of the episode's seed, the position and the tile or
+token. No generator has a state, so what an episode samples does not depend on its batch or its rank.
 """
 
 import hashlib
+import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from minirl.config import RolloutConfig
 from minirl.model.compiling import compiled_by_rows
 from minirl.model.head import IMPOSSIBLE, Softmax
+
+TILE = 128
+_SEARCH_BITS = 16  # top-p finds its floor to within 0.0003 nats
+_BITS_IN_A_PASS = {"cuda": 4, "cpu": 1}  # a card compares with many floors in the time that it reads a logit
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
 def episode_seed(*identity: object) -> int:
@@ -20,43 +28,98 @@ def episode_seed(*identity: object) -> int:
 
 class Picker:
     def __init__(self, config: RolloutConfig, softmax: Softmax) -> None:
-        vocabulary = len(softmax.unknown)
-        self.softmax = softmax
-        self.greedy = config.temperature == 0
-        self.top_k = min(config.top_k, vocabulary)
-        self.top_p = config.top_p
-        self.token_salts = _scramble(~torch.arange(vocabulary, device=softmax.unknown.device))
+        self._softmax, self._greedy = softmax, config.temperature == 0
+        self._top_k, self._top_p = min(config.top_k, len(softmax.unknown)), config.top_p
 
     def __call__(self, logits: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For logits [B, V]: tokens [B], their log-probabilities before any cut, and the entropies."""
         floors = None
-        if not self.greedy and (self.top_k or self.top_p < 1):
-            floors = self._floors(logits)
-        return _pick(logits, _scramble(seeds + _scramble(positions)), floors, self)
+        if not self._greedy and (self._top_k or self._top_p < 1):
+            floors = self._top_k_floors(logits) if self._top_k else self._top_p_floors(logits)
+        keys = None if self._greedy else seeds.add(positions, alpha=_GOLDEN)
+        return _pick(logits, keys, floors, self._softmax)
 
-    def _floors(self, logits: Tensor) -> Tensor:
-        """The lowest logit [B] that top-k keeps, and then top-p among those. Ties with it stay in."""
-        logits = logits.masked_fill(self.softmax.unknown, -torch.inf)
-        ranked = logits.topk(self.top_k).values if self.top_k else logits.sort(descending=True).values
-        if self.top_p == 1:
-            return ranked[:, -1].contiguous()
-        mass = (ranked * self.softmax.scale).softmax(dim=-1).cumsum(dim=-1)
-        return ranked.gather(1, (mass[:, :-1] < self.top_p).sum(dim=-1, keepdim=True))[:, 0].clone()
+    def _top_k_floors(self, logits: Tensor) -> Tensor:
+        """The lowest tempered logit [B] that top-k keeps, and then top-p among those. Ties with it stay in."""
+        peaks, _ = _peaks_and_sums(logits, self._softmax)
+        best = peaks.topk(min(self._top_k, peaks.shape[1]), sorted=False).indices  # no other tile can hold one of them
+        ranked = _within(logits, best, self._softmax).topk(self._top_k).values
+        if self._top_p == 1:
+            return ranked[:, -1].clone()
+        mass = ranked.softmax(dim=-1).cumsum(dim=-1)
+        return ranked.gather(1, (mass[:, :-1] < self._top_p).sum(dim=-1, keepdim=True))[:, 0].clone()
+
+    def _top_p_floors(self, logits: Tensor) -> Tensor:
+        """The same for top-p alone, by a search that narrows down from a floor which is surely low enough."""
+        peaks, sums = _peaks_and_sums(logits, self._softmax)
+        peak = peaks.amax(dim=1)
+        wanted = self._top_p * ((peaks - peak[:, None]).exp() * sums).sum(dim=1)
+        reach = math.log(logits.shape[1] / (1 - self._top_p))  # all that lies further below the peak is under 1 - p
+        floors, width, bits = peak - reach, torch.full_like(peak, reach), _BITS_IN_A_PASS[logits.device.type]
+        for _ in range(_SEARCH_BITS // bits):
+            floors, width = _narrow(logits, peak, wanted, floors, width, self._softmax, 2**bits)
+        return floors.minimum(peak)  # rounding must not cut the likeliest token
+
+
+def _tiles(logits: Tensor, softmax: Softmax) -> Tensor:
+    """Tempered, as [B, tiles, TILE]."""
+    return F.pad(softmax.temper(logits), (0, -logits.shape[1] % TILE), value=IMPOSSIBLE).unflatten(1, (-1, TILE))
 
 
 @compiled_by_rows
-def _pick(logits: Tensor, keys: Tensor, floors: Tensor | None, picker: Picker) -> tuple[Tensor, Tensor, Tensor]:
-    tempered = picker.softmax.temper(logits)
-    scores = tempered if picker.greedy else tempered + gumbel(_scramble(keys[:, None] + picker.token_salts))
-    if floors is not None:
-        scores = scores.masked_fill(logits < floors[:, None], IMPOSSIBLE)
-    tokens = scores.argmax(dim=-1)
+def _peaks_and_sums(logits: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
+    tiles = _tiles(logits, softmax)
+    peaks = tiles.amax(dim=-1)
+    return peaks, (tiles - peaks[..., None]).exp().sum(dim=-1)
 
-    shifted = tempered - tempered.amax(dim=-1, keepdim=True)
+
+@compiled_by_rows
+def _within(logits: Tensor, chosen: Tensor, softmax: Softmax) -> Tensor:
+    """The tempered logits [B, n * TILE] in the tiles [B, n]."""
+    return _gather(_tiles(logits, softmax), chosen)
+
+
+def _gather(tiles: Tensor, chosen: Tensor) -> Tensor:
+    return tiles.gather(1, chosen[..., None].expand(-1, -1, TILE)).flatten(1)
+
+
+@compiled_by_rows
+def _narrow(
+    logits: Tensor, peak: Tensor, wanted: Tensor, floors: Tensor, width: Tensor, softmax: Softmax, ways: int
+) -> tuple[Tensor, Tensor]:
+    """Of `ways` even steps from `floors` up through `width`, the last above which the odds still reach `wanted`."""
+    tempered, step = softmax.temper(logits), width / ways
+    odds = (tempered - peak[:, None]).exp()
+    above = [odds.where(tempered >= (floors + n * step)[:, None], 0).sum(dim=-1) for n in range(1, ways)]
+    return floors + step * sum(mass >= wanted for mass in above), step
+
+
+@compiled_by_rows
+def _pick(
+    logits: Tensor, keys: Tensor | None, floors: Tensor | None, softmax: Softmax
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With no `keys` there is no noise."""
+    tiles = _tiles(logits, softmax)
+    peaks = tiles.amax(dim=-1)
+    shifted = tiles - peaks[..., None]
     odds = shifted.exp()
-    total = odds.sum(dim=-1)
-    entropies = total.log() - (odds * shifted).sum(dim=-1) / total
-    return tokens, shifted.gather(1, tokens[:, None])[:, 0] - total.log(), entropies
+    sums, moments = odds.sum(dim=-1), (odds * shifted).sum(dim=-1)
+    kept = sums if floors is None else odds.where(tiles >= floors[:, None, None], 0).sum(dim=-1)
+    peak = peaks.amax(dim=1, keepdim=True)
+    heights = peaks - peak
+
+    def best(scores: Tensor, names: Tensor) -> Tensor:
+        noise = 0 if keys is None else gumbel(_scramble(_scramble(keys)[:, None] + _scramble(names)))
+        return (scores + noise).argmax(dim=-1, keepdim=True)
+
+    tile = best(heights if keys is None else heights + kept.log(), ~torch.arange(tiles.shape[1], device=tiles.device))
+    inside = _gather(tiles, tile)
+    allowed = inside if floors is None else inside.masked_fill(inside < floors[:, None], IMPOSSIBLE)
+    place = best(allowed - peak, torch.arange(TILE, device=tiles.device))
+
+    total = (heights.exp() * sums).sum(dim=1)
+    entropies = total.log() - (heights.exp() * (moments + sums * heights)).sum(dim=1) / total
+    return (tile * TILE + place)[:, 0], (inside.gather(1, place) - peak)[:, 0] - total.log(), entropies
 
 
 def gumbel(bits: Tensor) -> Tensor:

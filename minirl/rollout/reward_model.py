@@ -4,7 +4,7 @@ Each rank encodes its own episodes before the exchange. The model is sharded, so
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from minirl.data.episode import Episode, by_group, to_score
 from minirl.data.messages import prompt_in, render
@@ -28,8 +28,7 @@ class RewardModel:
             except UserError as error:
                 raise UserError(f"{NAME}: {error}") from None
 
-    def encode(self, episodes: Sequence[Episode], prompts: Sequence[Prompt]) -> None:
-        """`prompts` is indexed by group."""
+    def encode(self, episodes: Sequence[Episode], prompts: Mapping[int, Prompt]) -> None:
         completion = self._policy_tokenizer.completion_text
         texts = [self._text(prompts[episode.group], completion(episode.completion_ids)) for episode in episodes]
         for episode, ids in zip(episodes, self._tokenizer.encode(texts), strict=True):

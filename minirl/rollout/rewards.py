@@ -5,10 +5,11 @@ to have TRL's form, and is called with lists when the last of a group's episodes
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
+from minirl.clock import clock
 from minirl.config import RewardConfig
 from minirl.data.episode import Episode, by_group
 from minirl.data.prompts import Prompt
@@ -21,6 +22,7 @@ from minirl.rollout.workers import Workers
 
 _EPISODE_ARGUMENTS = ("prompt", "completion", "completion_ids", "finish")
 _BATCH_ARGUMENTS = ("prompts", "completions", "completion_ids", "finish")
+_Call = tuple[int, list[Episode], Future[list[Score]]]  # of which function, and for which episodes
 
 
 class Rewards:
@@ -53,19 +55,29 @@ class Rewards:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._workers.close()
 
-    def score(self, episodes: Sequence[Episode], as_they_end: Iterable[Episode], prompts: Sequence[Prompt]) -> None:
-        """Set each episode's `reward` and `failures`. `prompts` is indexed by group."""
+    def score(self, episodes: Sequence[Episode], as_they_end: Iterable[Episode], prompts: Mapping[int, Prompt]) -> None:
+        """Add to the `reward` and `failures` of the episodes that end. Some may have ended before, or end later."""
         groups = {group[0].group: group for group in by_group(episodes)}
-        unfinished = Counter(episode.group for episode in episodes)
-        calls: list[tuple[int, list[Episode], Future[list[Score]]]] = []
+        unfinished = Counter(episode.group for episode in episodes if not episode.finish)
+        calls: list[_Call] = []
+        ended = []
         for episode in as_they_end:
+            ended.append(episode)
             unfinished[episode.group] -= 1
             for function, signature in enumerate(self._signatures):
                 if not (signature.takes_batch and unfinished[episode.group]):
                     batch = groups[episode.group] if signature.takes_batch else [episode]
                     future = self._threads.submit(self._call, function, batch, prompts[episode.group])
                     calls.append((function, batch, future))
+        with clock.charge("reward_wait"):
+            self._add_up(calls)
+            for episode in episodes:
+                if episode.failures:
+                    episode.reward = None
+            if self.model:
+                self.model.encode(ended, prompts)
 
+    def _add_up(self, calls: list[_Call]) -> None:
         # In the functions' order, so that the sum does not depend on who finished first.
         for function, batch, future in sorted(calls, key=lambda call: call[0]):
             while not future.done():
@@ -77,11 +89,6 @@ class Rewards:
                 elif score is not None:
                     episode.reward = (episode.reward or 0.0) + self._weights[function] * score
         progress.check_stop()  # a scheduler's signal also hits the workers, and would pass for their failure
-        for episode in episodes:
-            if episode.failures:
-                episode.reward = None
-        if self.model:
-            self.model.encode(episodes, prompts)
 
     def check_some_worked(self, episodes: Sequence[Episode]) -> None:
         """Given the episodes of all ranks, stop the run if a function or the model failed on every one."""

@@ -1,7 +1,7 @@
 """The sampler's device half: its copy of the model, prefill, and decoding from CUDA graphs.
 
-All that a decode step reads lies in one tensor that the step itself advances, so several steps can
-be queued with no word from the host. A row that has ended decodes on, harmlessly, in its own extent.
+All that a decode step reads lies in tensors that the step itself advances, so steps are queued with no word
+from the host, and nothing here waits for the card. A row that has ended decodes on, harmlessly, in its own extent.
 """
 
 import functools
@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.memory import Released
+from minirl.clock import clock
+from minirl.memory import Released, download, upload
 from minirl.model.architecture import Architecture
-from minirl.model.attention import DecodeAttention, Extents, PackedAttention, PrefillAttention, uses_flash
+from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, uses_flash
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import product
 from minirl.model.transformer import LanguageModel, on_meta
@@ -23,22 +24,31 @@ from minirl.progress import progress
 from minirl.rollout.kv_pool import KVPool
 from minirl.rollout.picking import Picker
 
+MOST_STEPS = 8  # in one call of `decode`
+_COMPILE_PREFILL_FROM = 4096  # tokens. A run whose prefills are all shorter would never win the compiling back
+
 
 class Cursor(NamedTuple):
     """Where a sequence stands."""
 
-    token: int
     position: int
     last_position: int
     start: int
     seed: int
 
 
+class Prefix(NamedTuple):
+    """Tokens that some sequences start with, and for each of those its extent's start and the tokens that follow."""
+
+    shared: list[int]
+    own: dict[int, list[int]]
+
+
 class Runner:
-    def __init__(self, shape: Architecture, pool: KVPool, picker: Picker, batch: int, longest: int) -> None:
-        """Decodes up to `batch` sequences of up to `longest` tokens, in the pool's dtype and on its device."""
+    def __init__(self, shape: Architecture, pool: KVPool, picker: Picker, batch: int) -> None:
+        """Decodes up to `batch` sequences, in the pool's dtype and on its device."""
         keys = pool.blocks[0][0]
-        self._pool, self._picker, self._longest, self._device = pool, picker, longest, keys.device
+        self._shape, self._pool, self._picker, self._device = shape, pool, picker, keys.device
         self._model = cast(LanguageModel, on_meta(shape))
         self._model.to(keys.dtype).to_empty(device=keys.device).requires_grad_(False)
         for weight in self._model.parameters():
@@ -49,12 +59,13 @@ class Runner:
         for tensor in itertools.chain(*pool.blocks):
             torch._dynamo.mark_static(tensor)
 
-        self._padding = Cursor(token=0, position=0, last_position=0, start=pool.scratch, seed=0)
+        self._padding = Cursor(position=0, last_position=0, start=pool.scratch, seed=0)
         self.uses_graphs = uses_flash(keys.device)
         self._sizes = _graph_sizes(batch) if self.uses_graphs else list(range(1, batch + 1))
         self._cursors = torch.tensor([self._padding] * self._sizes[-1], device=keys.device)
+        self._latest = torch.zeros(self._sizes[-1], MOST_STEPS, 3, device=keys.device)
         self._released: Released | None = None
-        self._replays: dict[int, Callable[[], Tensor]] = {}
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         if self.uses_graphs:
             self._graph_memory, self._graph_stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
             self._capture()
@@ -77,64 +88,73 @@ class Runner:
             self._capture()
 
     @torch.no_grad()
-    def prefill(self, prefixes: Sequence[tuple[list[int], list[int]]]) -> None:
-        """For each (tokens, starts): run the tokens once, and put their keys in the extent at every start."""
-        tokens, positions, rows, slots = [], [], [], []
-        end = 0
-        for ids, starts in prefixes:
-            offsets = np.arange(len(ids))
-            tokens.append(np.array(ids))
-            positions.append(offsets)
-            rows += [end + offsets] * len(starts)
-            slots += [start + offsets for start in starts]
-            end += len(ids)
-        packed = PackedAttention([(len(ids), []) for ids, _ in prefixes], self._device)
-        copies = self._tensor(rows), self._tensor(slots)
+    def prefill(self, prefixes: Sequence[Prefix]) -> None:
+        """Run the tokens, the shared ones once, and put their keys in the extents."""
+        tokens: list[int] = []
+        positions, rows, slots = [], [], []
+        for shared, own in prefixes:
+            shared_rows = len(tokens) + np.arange(len(shared))
+            tokens += shared
+            positions.append(np.arange(len(shared)))
+            for start, ids in own.items():
+                rows += [shared_rows, len(tokens) + np.arange(len(ids))]
+                slots.append(start + np.arange(len(shared) + len(ids)))
+                tokens += ids
+                positions.append(len(shared) + np.arange(len(ids)))
+        if not tokens:
+            return
+        groups = [(len(shared), [len(ids) for ids in own.values() if ids]) for shared, own in prefixes]
+        packed, copies = PackedAttention(groups, self._device), (self._tensor(rows), self._tensor(slots))
         attention = [PrefillAttention(keys, values, packed, *copies) for keys, values in self._pool.blocks]
-        with torch.compiler.set_stance("force_eager"):  # too small a part of a step to repay compiling
-            self._model.model(self._tensor(tokens), self._tensor(positions), attention)
+        compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
+        with torch.compiler.set_stance("default" if compiled else "force_eager"):
+            self._model.model(self._tensor([np.array(tokens)]), self._tensor(positions), attention)
+        clock.counts["flops"] += self._shape.flops(len(tokens), 0, packed.keys_seen)
 
-    def decode(self, cursors: Sequence[Cursor], steps: int) -> Tensor:
-        """Queue decode steps. Gives [B, 3, steps]: each row's tokens, log-probabilities and entropies."""
+    def feed(self, tokens: dict[int, int]) -> None:
+        """Set the token that decoding starts from, in the extent at each start."""
+        starts, ids = upload(np.array([list(tokens), list(tokens.values())]), self._device)
+        self._pool.next_tokens[starts] = ids
+
+    def decode(self, cursors: Sequence[Cursor], steps: int) -> Callable[[], Tensor]:
+        """Queue the steps. The result waits for [B, 3, steps]: each row's tokens, log-probabilities and entropies."""
         size = next(size for size in self._sizes if size >= len(cursors))
-        padded = [*cursors, *[self._padding] * (size - len(cursors))]
-        self._cursors[:size] = torch.from_numpy(np.array(padded, np.int64))
-        step = self._replays[size] if self.uses_graphs else functools.partial(self._step, size)
-        return torch.stack([step() for _ in range(steps)], dim=-1)[: len(cursors)]
+        padded = np.array([*cursors, *[self._padding] * (size - len(cursors))], np.int64)
+        self._cursors[:size] = upload(padded, self._device)
+        step = self._graphs[size].replay if self.uses_graphs else functools.partial(self._step, size)
+        for _ in range(steps):
+            step()
+        return download(self._latest[: len(cursors), -steps:].transpose(1, 2).contiguous())
 
     @torch.no_grad()
-    def _step(self, size: int) -> Tensor:
-        tokens, positions, last_positions, starts, seeds = self._cursors[:size].unbind(dim=1)
-        extents = Extents(starts, positions, self._longest)
-        attention = [DecodeAttention(keys, values, extents) for keys, values in self._pool.blocks]
-        hidden = self._model.model(tokens, positions, attention)
+    def _step(self, size: int) -> None:
+        positions, last_positions, starts, seeds = self._cursors[:size].unbind(dim=1)
+        extents = starts.clone(), starts + positions  # compiled code is specific to a view's offset and base
+        attention = [DecodeAttention(keys, values, *extents, self.uses_graphs) for keys, values in self._pool.blocks]
+        hidden = self._model.model(self._pool.next_tokens[starts], positions, attention)
         picked, logprobs, entropies = self._picker(product(hidden, self._model.head_weight.T), seeds, positions)
-        tokens.copy_(picked)
-        positions.copy_(torch.minimum(positions + 1, last_positions))
-        return torch.stack([picked.float(), logprobs, entropies], dim=1)  # fp32 is exact for ids below 2^24
+        self._pool.next_tokens[starts] = picked
+        torch.minimum(positions + 1, last_positions, out=positions)
+        newest = torch.stack([picked.float(), logprobs, entropies], dim=1)  # fp32 is exact for ids below 2^24
+        self._latest[:size] = torch.cat([self._latest[:size, 1:], newest[:, None]], dim=1)
 
     def _capture(self) -> None:
         """One graph for each size. The largest goes first, so that the others fit in its memory."""
         self._graph_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._graph_stream):
             for size in reversed(self._sizes):
-                if size not in self._replays:
+                if size not in self._graphs:
                     self._step(size)  # compiling and tuning must not happen during a capture
                 graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(self._graph_memory, capture_error_mode="thread_local")  # NCCL's threads use CUDA
-                output = self._step(size)
+                self._step(size)
                 graph.capture_end()
-                self._replays[size] = functools.partial(_replay, graph, output)
+                self._graphs[size] = graph
                 progress.tick()
         torch.cuda.current_stream().wait_stream(self._graph_stream)
 
     def _tensor(self, parts: list[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.concatenate(parts)).to(self._device)
-
-
-def _replay(graph: torch.cuda.CUDAGraph, output: Tensor) -> Tensor:
-    graph.replay()
-    return output.clone()
+        return upload(np.concatenate(parts), self._device)
 
 
 def _graph_sizes(batch: int) -> list[int]:

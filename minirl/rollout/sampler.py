@@ -1,28 +1,33 @@
 """Continuous batching: which sequences run, and when they end. `runner.py` does the arithmetic.
 
-Groups join the batch as soon as there is room, and a sequence leaves as soon as the host sees that
-it has ended. On a GPU the host looks only every few tokens, since each look leaves the card idle.
+Groups join the batch as soon as there is room, and a sequence leaves as soon as the host sees that it has
+ended. On a GPU the host looks every few tokens, and queues the next few first, so the card never waits for it.
+When the pool is full, the youngest sequence gives way, and its keys are computed again when its turn comes.
 """
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from minirl.clock import clock
 from minirl.config import RolloutConfig
 from minirl.data.episode import Episode, by_group
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
 from minirl.progress import progress
-from minirl.rollout.kv_pool import KVPool
+from minirl.rollout.kv_pool import LEAST_HEADROOM, Extent, KVPool
 from minirl.rollout.picking import Picker
-from minirl.rollout.runner import Cursor, Runner
+from minirl.rollout.runner import Cursor, Prefix, Runner
 
-_TOKENS_BETWEEN_LOOKS = 8
+_TOKENS_BETWEEN_LOOKS = 4
+_HEADROOM_TO_JOIN = 2 * LEAST_HEADROOM  # or a sequence that has just given way would come straight back
+_Running = dict[Extent, Episode]  # oldest first
+_Queued = tuple[list[Extent], Callable[[], Tensor]]
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,6 @@ class Capacity:
     batch: int
     pool_tokens: int
     prefill_tokens: int
-    longest: int
-    """The most tokens that a prompt and its completion have together."""
 
 
 class Sampler:
@@ -45,9 +48,9 @@ class Sampler:
         dtype: torch.dtype,
     ) -> None:
         self._max_new_tokens, self._end_ids, self._capacity = config.max_new_tokens, set(end_ids), capacity
-        self._pool = KVPool(shape, capacity.pool_tokens, dtype, softmax.unknown.device)
-        self._runner = Runner(shape, self._pool, Picker(config, softmax), capacity.batch, capacity.longest)
-        self._stride = _TOKENS_BETWEEN_LOOKS if self._runner.uses_graphs else 1
+        self._shape, self._pool = shape, KVPool(shape, capacity.pool_tokens, dtype, softmax.unknown.device)
+        self._runner = Runner(shape, self._pool, Picker(config, softmax), capacity.batch)
+        self._stride, self._looks_behind = (_TOKENS_BETWEEN_LOOKS, 1) if self._runner.uses_graphs else (1, 0)
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._runner.load(weights)
@@ -56,66 +59,91 @@ class Sampler:
         """Give up nearly all memory, until the next `load`."""
         self._runner.release()
 
-    def generate(self, episodes: Sequence[Episode]) -> Iterator[Episode]:
-        """Fill in the episodes' completions, and yield each as it ends."""
-        self._pool.release_all()
-        waiting = deque(part for group in by_group(episodes) for part in self._parts(group))
-        running: dict[int, Episode] = {}  # by the start of its extent
-        ended: list[Episode] = []
-        while waiting or running:
+    def generate(self, episodes: Sequence[Episode], enough: Callable[[], bool] = lambda: False) -> Iterator[Episode]:
+        """Go on with the unfinished episodes, in order, and yield each as it ends. Stop once there is `enough`."""
+        unfinished = by_group(episode for episode in episodes if not episode.finish)
+        waiting = deque(part for group in unfinished for part in self._parts(group))
+        running: _Running = {}
+        queued: deque[_Queued] = deque()
+        while (goes_on := bool(waiting or running) and not enough()) or queued:
             progress.check_stop()
-            self._admit(waiting, running)
-            most_left = self._max_new_tokens - min(len(episode.completion_ids) for episode in running.values())
-            cursors = [self._cursor(episode, start) for start, episode in running.items()]
-            results = self._runner.decode(cursors, min(self._stride, most_left))
-            yield from ended  # the caller deals with these while the card works
-            ended = []
-            for (start, episode), result in zip(list(running.items()), results.tolist(), strict=True):
-                self._extend(episode, *result)
-                if episode.finish:
-                    ended.append(running.pop(start))
-                    self._pool.release(start)
+            if goes_on:
+                self._schedule(waiting, running)
+            if extents := [extent for extent in running if goes_on and extent.filled < extent.most]:
+                queued.append((extents, self._decode(extents, running)))
+            while len(queued) > self._looks_behind * bool(extents):
+                yield from self._look(*queued.popleft(), running)
             progress.tick()
-        yield from ended
 
-    def _extent(self, episode: Episode) -> int:
-        return len(episode.prompt_ids) + self._max_new_tokens - 1  # the last token is never fed
+    def _extent(self, episode: Episode) -> Extent:
+        """The newest token has no slot until it is fed, and the last is never fed."""
+        fed = len(episode.prompt_ids) - 1
+        return Extent(most=fed + self._max_new_tokens, filled=fed + len(episode.completion_ids))
 
     def _parts(self, group: list[Episode]) -> list[list[Episode]]:
         """A group shares one prefill, unless even an idle sampler could not hold all of it."""
-        extent = self._extent(group[0])
-        if extent > min(self._capacity.longest, self._pool.slots):
-            raise ValueError(f"A sequence of {extent} tokens does not fit {self._capacity}.")
-        size = min(self._capacity.batch, self._pool.slots // extent)
+        longest = self._extent(max(group, key=lambda episode: len(episode.completion_ids)))
+        if longest.most > self._pool.slots:
+            raise ValueError(f"A sequence of {longest.most} tokens does not fit {self._capacity}.")
+        size = min(self._capacity.batch, self._pool.slots // longest.wants(_HEADROOM_TO_JOIN))
         return [group[first : first + size] for first in range(0, len(group), size)]
 
-    def _admit(self, waiting: deque[list[Episode]], running: dict[int, Episode]) -> None:
-        """Prefill all but each prompt's last token. Decoding starts from that one, like any other."""
-        prefixes: list[tuple[list[int], list[int]]] = []
+    def _schedule(self, waiting: deque[list[Episode]], running: _Running) -> None:
+        """Decide which sequences run next, and see that the pool has their keys and room for more."""
+        joining: list[_Running] = []
         while waiting and len(running) + len(waiting[0]) <= self._capacity.batch:
-            starts = self._pool.reserve(len(waiting[0]), self._extent(waiting[0][0]))
-            if starts is None:
+            group = {self._extent(episode): episode for episode in waiting[0]}
+            if not self._pool.holds([*running, *group], _HEADROOM_TO_JOIN):
                 break
-            group = waiting.popleft()
-            running.update(zip(starts, group, strict=True))
-            prefix = group[0].prompt_ids[:-1]
-            if prefixes and len(prefix) + sum(len(ids) for ids, _ in prefixes) > self._capacity.prefill_tokens:
-                self._runner.prefill(prefixes)
-                progress.check_stop()
-                prefixes = []
-            if prefix:
-                prefixes.append((prefix, starts))
-        if prefixes:
-            self._runner.prefill(prefixes)
+            waiting.popleft()
+            running |= group
+            joining.append(group)
+        while not self._pool.arrange(running, self._stride):
+            waiting.appendleft([running.popitem()[1]])
+        if joining:
+            with clock.charge("prefill"):
+                for prefixes in self._prefills(joining):
+                    self._runner.prefill(prefixes)
+                    progress.check_stop()
+                newest = {x.start: (e.completion_ids or e.prompt_ids)[-1] for g in joining for x, e in g.items()}
+                self._runner.feed(newest)
 
-    def _cursor(self, episode: Episode, start: int) -> Cursor:
-        return Cursor(
-            token=(episode.completion_ids or episode.prompt_ids)[-1],
-            position=len(episode.prompt_ids) + len(episode.completion_ids) - 1,
-            last_position=self._extent(episode) - 1,
-            start=start,
-            seed=episode.seed,
-        )
+    def _prefills(self, groups: list[_Running]) -> Iterator[list[Prefix]]:
+        """All but each sequence's newest token, in passes of at most `prefill_tokens`, or of one sequence."""
+        prefixes: list[Prefix] = []
+        tokens = 0
+        for group in groups:
+            prefix = None
+            for extent, episode in group.items():
+                shared, own = episode.prompt_ids[:-1], [episode.prompt_ids[-1], *episode.completion_ids][:-1]
+                more = len(own) + len(shared) * (prefix is None)
+                if tokens and more and tokens + more > self._capacity.prefill_tokens:
+                    yield prefixes
+                    prefixes, prefix, tokens = [], None, 0
+                if prefix is None:
+                    prefixes.append(prefix := Prefix(shared, {}))
+                    tokens += len(shared)
+                prefix.own[extent.start] = own
+                tokens += len(own)
+        yield prefixes
+
+    def _decode(self, extents: list[Extent], running: _Running) -> Callable[[], Tensor]:
+        steps = min(self._stride, max(extent.most - extent.filled for extent in extents))
+        cursors = [Cursor(extent.filled, extent.most - 1, extent.start, running[extent].seed) for extent in extents]
+        for extent in extents:
+            extent.filled = extent.wants(steps)
+        tokens, keys_seen = steps * len(extents), steps * sum(extent.filled for extent in extents)
+        clock.counts["flops"] += self._shape.flops(tokens, tokens, keys_seen)
+        clock.counts["decode_steps"] += steps
+        clock.counts["decode_rows"] += tokens
+        return self._runner.decode(cursors, steps)
+
+    def _look(self, extents: list[Extent], results: Callable[[], Tensor], running: _Running) -> Iterator[Episode]:
+        for extent, result in zip(extents, results().tolist(), strict=True):
+            if episode := running.get(extent):  # unless it has ended, or given way, since these steps were queued
+                self._extend(episode, *result)
+                if episode.finish:
+                    yield running.pop(extent)
 
     def _extend(self, episode: Episode, tokens: list[float], logprobs: list[float], entropies: list[float]) -> None:
         """Keep the new tokens up to the episode's end."""

@@ -76,10 +76,10 @@ def test_steps_go_round_the_data_in_a_new_order_each_time(load):
     prompts = load("".join(json.dumps({"prompt": f"w{n}"}) + "\n" for n in range(10, 20)))
 
     def drawn(seed):
-        return [prompt.ids[2] for before in range(0, 20, 4) for prompt in prompts.draw(before, 4, seed)]
+        return [prompt.ids[2] for n in range(0, 20, 4) for prompt in prompts.draw(range(n, n + 4), seed).values()]
 
     first, second = drawn(0)[:10], drawn(0)[10:]
     assert sorted(first) == sorted(second) == list(range(10, 20))
     assert first != second
     assert drawn(0) != drawn(1)
-    assert set(Counter(prompt.ids[2] for prompt in prompts.draw(0, 30, 0)).values()) == {3}
+    assert set(Counter(prompt.ids[2] for prompt in prompts.draw(range(30), 0).values()).values()) == {3}

@@ -91,7 +91,8 @@ def planted_long_tail():
 
     def slow(*arguments):
         time.sleep(1)
-        return decode(*arguments).index_fill(1, torch.tensor([0]), 9)
+        results = decode(*arguments)
+        return lambda: results().index_fill(1, torch.tensor([0]), 9)
 
     Runner.decode = slow
 
@@ -129,7 +130,7 @@ def plant():
     ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)
     if PLACE == "only save":  # or the next save would wait for this one, and stop the training
         save = Checkpoints.save
-        Checkpoints.save = lambda self, metrics: metrics["step"] == STEP and save(self, metrics)
+        Checkpoints.save = lambda self, metrics, carried: metrics["step"] == STEP and save(self, metrics, carried)
 
 
 plant()

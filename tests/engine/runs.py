@@ -78,9 +78,9 @@ def skewed_lengths(ranks, config):
     """Rank 0's completions are one token long, and the others' run to the limit."""
     generate = Sampler.generate
 
-    def skewed(self, episodes):
+    def skewed(self, *arguments):
         self._end_ids = set(range(1000) if ranks.is_first else [])
-        return generate(self, episodes)
+        return generate(self, *arguments)
 
     with mock.patch.object(Sampler, "generate", skewed):
         yield

@@ -78,6 +78,8 @@ PPO = """--algorithm ppo --critic.lr 1e-3 --critic.solo-steps 1 --optim.ppo-epoc
         (PPO, "critic", 2),
         (PPO, "critic_update", 3),  # the policy has changed by then, so the step is finished first
         ("--algorithm dapo --reward.functions {here}/reward.py:by_row", "update", 2),
+        ("--rollout.extra-groups 6", "update", 2),
+        (f"{PPO} --rollout.extra-groups 3 --rollout.extra-rounds 1", "critic_update", 3),
         (f"{tiny.supervised('sft', '{here}')} --optim.schedule linear", "update", 2),
         (f"{tiny.supervised('reward_model', '{here}')} --optim.warmup-steps 3", "update", 2),
     ],
@@ -137,8 +139,8 @@ def test_a_run_whose_rewards_break_down_saves_first(train, tmp_path, monkeypatch
     generate = Sampler.generate
     (tmp_path / "reward.py").write_text("def even(completion, completion_ids): return 1 / completion_ids[0]")
 
-    def zero_from_step_3(self, episodes):
-        for episode in generate(self, episodes):
+    def zero_from_step_3(self, *arguments):
+        for episode in generate(self, *arguments):
             episode.completion_ids[0] = 0 if progress.step == 3 else episode.completion_ids[0] or 1
             yield episode
 

@@ -157,7 +157,9 @@ def test_a_save_that_a_signal_began_outlives_torchrun(recipe):
 def test_a_long_tail_is_no_stall(recipe):
     job = torchrun(2, *Fault(recipe, 1, "long_tail", "sampling", "--run.steps", 3, "--data.eval").program)
     assert (job.code, verdicts(job)) == (0, []), job.output
-    assert tiny.Run(recipe.parent / "run").steps[-1]["rollout_seconds"] > 3 * STALL_SECONDS
+    line = tiny.Run(recipe.parent / "run").steps[-1]
+    assert line["seconds"] > 3 * STALL_SECONDS
+    assert min(line["decode_seconds"], line["rank_wait_seconds"]) > line["seconds"] / 3  # each is one rank of two
 
 
 @pytest.mark.parametrize(
@@ -240,7 +242,7 @@ def test_a_slow_download_compile_reward_and_save_are_no_stalls(recipe, folder, t
     job = torchrun(2, "-m", "tests.engine.slow", slow, recipe, *BUSY, "--run.dir", tmp_path / "run", "--data.eval")
     assert (job.code, verdicts(job)) == (0, []), job.output
     run = tiny.Run(tmp_path / "run")
-    assert run.steps[0]["rollout_seconds"] > 2 * slow
+    assert run.steps[0]["seconds"] > 2 * slow
     assert (run.path / "model").stat().st_mtime - (run.path / "metrics.jsonl").stat().st_mtime > slow
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import weakref
 
 import pytest
 import torch
@@ -10,9 +11,8 @@ import transformers
 
 from minirl import recipe as recipes
 from minirl.cli import main
-from minirl.data.episode import Episode
 from minirl.data.packing import pack
-from minirl.engine import planner, timing
+from minirl.engine import learner, planner, timing
 from minirl.engine.plan import Machine, Setup
 from minirl.sources import find_shapes
 
@@ -150,14 +150,22 @@ def test_settings_that_are_given_stand(plan):
     assert plan("1.5b", f"--gpus 16 --loss.kl-coef 0.1 {flags}")["system"] == given
 
 
-def test_the_tokens_of_a_large_step_are_counted(plan):
-    small, large = (
-        plan("1.5b", f"--rollout.prompts-per-step {prompts} --gpu-memory-gib 500")["phases"]["update"]["buffers"]
-        for prompts in (1024, 2048)
-    )
-    batch = pack([Episode(0, 0, [0], [0] * 100, [True] * 100, [0.0] * 100)], torch.device("cpu"))
-    tensors = [x for x in (*vars(batch).values(), *batch.per_token.values()) if isinstance(x, torch.Tensor)]
-    assert (large - small) * GIB > 1024 * 8 * 2048 * sum(x.nbytes for x in tensors) / 100
+def test_a_large_step_needs_no_more_on_the_card_since_it_is_packed_piece_by_piece(train, monkeypatch):
+    batches, alive = [], []
+
+    def watched(*arguments):
+        alive.append(sum(batch() is not None for batch in batches))
+        batches.append(weakref.ref(batch := pack(*arguments)))
+        return batch
+
+    monkeypatch.setattr(learner, "pack", watched)
+    [line] = train("--run.steps", 1, "--system.micro-batch-tokens", 1, "--loss.kl-coef", 0.1).steps
+    assert (line["micro_batches"], max(alive)) == (12, 1)
+
+
+def test_under_a_high_limit_the_batch_is_wider_than_the_pool_holds_at_full_length(plan):
+    system = plan("1.5b", "--rollout.max-new-tokens 16384 --system.memory-limit-gib 40")["system"]
+    assert system["decode_batch"] > 4 * system["kv_pool_tokens"] / 16384
 
 
 @pytest.mark.parametrize(

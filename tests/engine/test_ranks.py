@@ -57,12 +57,16 @@ FAMILY = {  # with the phases that each adds
     "reward_model": (f"{LEAN} {tiny.supervised('reward_model', '{here}')} --data.tokens-per-step 1", "data policy"),
 }
 RECORDED = {name: (flags, "record") for name, (flags, _) in FAMILY.items()}
+CARRIED = {
+    "carried": (f"{LEAN} {COMMON} --rollout.extra-groups 5 --rollout.max-staleness 2 --run.steps 5", "record"),
+    "carried-few": ("--rollout.prompts-per-step 1 --rollout.extra-groups 4 --run.steps 6", None),
+}
 ALL = {name: (flags, None) for name, flags in SCHEDULES.items()} | OTHERS
 HYBRID = {name: (f"{flags} --system.sharding hybrid", patch) for name, (flags, patch) in AUDITED.items()}
 RUNS = {
     1: ALL | AUDITED | RECORDED,
     2: {name: ALL[name] for name in [*SCHEDULES, "few"]},
-    3: ALL | AUDITED | RECORDED,
+    3: ALL | AUDITED | RECORDED | CARRIED,
     "2 nodes": HYBRID | {"few": ALL["few"], "ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")},
 }
 WRONG_ON_RANK_1 = """
@@ -196,3 +200,26 @@ def test_a_hybrid_checkpoint_resumes_on_one_rank(launch, folder, train, recipe):
     shutil.copytree(run.path, recipe.parent / "run")
     flags = "--run.steps", 3, "--run.eval-every", 2
     train(*flags).assert_same(train(*flags, name="unbroken"), folder)
+
+
+@pytest.mark.parametrize(("name", "groups", "staleness"), [("carried", 20, 2), ("carried-few", 6, 4)])
+def test_carried_rollouts_on_three_ranks_train_on_every_prompt_once(launch, folder, name, groups, staleness):
+    run = tiny.Run(launch(3) / name)
+    assert sorted(sample["group"] for sample in run.samples) == sorted([*range(groups)] * 3)
+    assert {line["max_staleness"] for line in run.steps} <= set(range(staleness + 1))
+    run.assert_follows(plain.replay(run, folder), folder)
+    if name == "carried":
+        assert any(line["staleness"] for line in run.steps)
+        audit.assert_as_scheduled(run, 3, FAMILY["dapo"][1].split())
+
+
+def test_work_that_three_ranks_carried_is_finished_by_one(launch, train, recipe):
+    recipe.write_text((launch(3) / "carried/config.toml").read_text())
+    path = shutil.copytree(launch(3) / "carried", recipe.parent / "run")
+    for later in ("model", "checkpoints/step-000005"):
+        shutil.rmtree(path / later)
+    carried = json.loads((path / "checkpoints/step-000004/carried.json").read_text())
+    last = [sample for sample in train().samples if sample["step"] == 5]
+    assert any(episode["logprobs"] for episode in carried)
+    for episode, sample in zip(carried, last, strict=True):
+        assert sample["logprobs"][: len(episode["logprobs"])] == episode["logprobs"]

@@ -66,9 +66,9 @@ def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather
         micro_batches.append(len(shares[0]))
         return shares
 
-    def silent_generate(self, episodes):
+    def silent_generate(self, *arguments):
         before = len(wire.sent)
-        yield from generate(self, episodes)
+        yield from generate(self, *arguments)
         assert len(wire.sent) == before
 
     monkeypatch.setattr(learner, "deal", counting_deal)

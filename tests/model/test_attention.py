@@ -7,7 +7,7 @@ import torch
 
 from minirl.data.episode import Episode
 from minirl.data.packing import pack
-from minirl.model.attention import PackedAttention
+from minirl.model.attention import DecodeAttention, PackedAttention
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import Softmax
 from tests import tiny
@@ -66,3 +66,20 @@ def test_an_off_by_one_in_positions_is_noticed(folder, device):
     value, gradient = errors(folder, device, GROUPS, shift_completions=True)
     assert value > 2 * VALUE_TOLERANCE[device.type]
     assert gradient > 2 * GRADIENT_TOLERANCE[device.type]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("heads", "kv_heads", "d"), [(12, 2, 128), (9, 3, 64), (4, 4, 8), (20, 1, 80), (2, 1, 256)])
+def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype):
+    torch.manual_seed(0)
+    for lengths in ([1], [5000, 1, 64, 65], torch.randint(1, 300, [40]), torch.randint(1, 100, [400])):
+        lengths = torch.as_tensor(lengths).cuda()
+        starts = (lengths + 1).flip(0).cumsum(0).flip(0) - lengths  # in falling order, with a gap before each
+        keys, values = torch.randn(2, int(starts[0] + lengths[0]), kv_heads, d, device="cuda", dtype=dtype)
+        keys[starts - 1] = values[starts - 1] = torch.nan
+        q, k, v = (2 * torch.randn(len(lengths), n, d, device="cuda", dtype=dtype) for n in (heads, kv_heads, kv_heads))
+        ours = DecodeAttention(keys, values, starts, starts + lengths - 1, flash=True)(q, k, v)
+        plain = DecodeAttention(keys.double(), values.double(), starts, starts + lengths - 1, flash=False)
+        expected = plain(q.double(), k.double(), v.double())
+        assert max(map(tiny.error, ours, expected)) < torch.finfo(dtype).eps

@@ -10,12 +10,16 @@ from minirl.config import RolloutConfig
 from minirl.model.head import Softmax
 from minirl.rollout.picking import Picker, episode_seed, gumbel
 
-KNOWN, VOCABULARY, DRAWS = 28, 32, 60_000
+KNOWN, VOCABULARY, DRAWS = 290, 300, 30_000  # two tiles and a part
+
+
+def picker_for(device, known, vocabulary, **settings):
+    config = RolloutConfig(**settings)
+    return Picker(config, Softmax(config.temperature, range(known), vocabulary, device))
 
 
 def pick(logits, seeds, positions, device, **settings):
-    config = RolloutConfig(**settings)
-    picker = Picker(config, Softmax(config.temperature, range(KNOWN), VOCABULARY, device))
+    picker = picker_for(device, KNOWN, VOCABULARY, **settings)
     results = picker(logits.repeat(len(seeds), 1).to(device), seeds.to(device), positions.to(device))
     return [result.cpu() for result in results]
 
@@ -32,6 +36,7 @@ def assert_drawn_from(outcomes, probabilities):
 @pytest.fixture
 def logits():
     values = torch.randn(VOCABULARY, generator=torch.Generator().manual_seed(0))
+    values[128:256] -= 1  # so that the tiles differ
     values[KNOWN:] = 50  # ids that cannot be decoded would win every draw
     return values
 
@@ -54,10 +59,27 @@ def test_frequencies_match_the_distribution(logits, device, settings):
 
 
 def test_neighbouring_positions_and_seeds_are_independent(device):
-    count, flat = torch.arange(2 * DRAWS), torch.zeros(VOCABULARY)
+    count, logits = torch.arange(2 * DRAWS), torch.full((VOCABULARY,), -100.0)
+    logits[:KNOWN:16] = 0  # the same places in each tile
     for seeds, positions in [(count * 0, count), (count, count * 0)]:
-        tokens = pick(flat, seeds, positions, device)[0]
-        assert_drawn_from(tokens[::2] * KNOWN + tokens[1::2], torch.full((KNOWN**2,), KNOWN**-2.0))
+        tokens, options = pick(logits, seeds, positions, device)[0] // 16, math.ceil(KNOWN / 16)
+        assert_drawn_from(tokens[::2] * options + tokens[1::2], torch.full((options**2,), options**-2.0))
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 50}, {"top_p": 0.9}, {"top_k": 50, "top_p": 0.9}, {"top_k": 2000}])
+def test_cuts_equal_those_of_a_whole_sort(device, settings):
+    spreads = torch.tensor([0.05, 1, 3, 10, 30]).repeat(4)[:, None]
+    logits = torch.randn(20, 151_936, generator=torch.Generator().manual_seed(0)) * spreads
+    logits[0, 256:384] += 1  # one tile holds all the best
+    picker = picker_for(device, 151_000, 151_936, temperature=0.7, **settings)
+    find = picker._top_k_floors if "top_k" in settings else picker._top_p_floors
+    floors = find(logits.to(device)).cpu()
+
+    tempered = logits[:, :151_000].double() / 0.7
+    cut = transformers.TopKLogitsWarper(settings.get("top_k", 151_000))(None, tempered)
+    cut = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, cut)
+    expected = cut.masked_fill(cut.isinf(), math.inf).amin(dim=1)
+    torch.testing.assert_close(floors.double(), expected, rtol=0, atol=4e-4)
 
 
 @pytest.mark.gpu

@@ -23,12 +23,14 @@ PROMPTS = [
 
 
 def make_episodes():
-    return [
-        Episode(0, 0, [9], [10, tiny.END], finish="stop"),
-        Episode(0, 0, [9], [11], finish="length"),
-        Episode(1, 0, [9], [20, tiny.END], finish="stop"),
-        Episode(1, 0, [9], [21, tiny.END], finish="stop"),
-    ]
+    completions = [10, tiny.END], [11], [20, tiny.END], [21, tiny.END]
+    return [Episode(number // 2, 0, [9], ids) for number, ids in enumerate(completions)]
+
+
+def ending(episodes):
+    for episode in episodes:
+        episode.finish = "stop" if episode.completion_ids[-1] == tiny.END else "length"
+        yield episode
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def start(tmp_path, folder):
 
 def score(rewards):
     episodes = make_episodes()
-    rewards.score(episodes, reversed(episodes), PROMPTS)
+    rewards.score(episodes, ending(reversed(episodes)), PROMPTS)
     return episodes
 
 

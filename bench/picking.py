@@ -1,0 +1,59 @@
+"""Time a decode step at batch 256 with and without top-p and top-k, and print a JSON line.
+
+    python bench/picking.py
+
+The model has the `math` workload's shape and random weights, each sequence has about 600 keys, and end ids are ignored.
+It exits with 1 if a cut costs more than a fifth.
+"""
+
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from workload import WORKLOADS, config_of
+
+from minirl.config import RolloutConfig
+from minirl.model.architecture import Architecture
+from minirl.model.head import Softmax
+from minirl.model.transformer import on_meta
+from minirl.rollout.kv_pool import KVPool
+from minirl.rollout.picking import Picker
+from minirl.rollout.runner import MOST_STEPS, Cursor, Runner
+
+BATCH, KEYS, REPEATS, BAR = 256, 600, 15, 1.2
+CUTS = {"plain": {}, "top-p 0.9": {"top_p": 0.9}, "top-p 0.9, top-k 50": {"top_p": 0.9, "top_k": 50}}
+
+
+def make_runner(cut: dict[str, float]) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        config_of(WORKLOADS["math"].architecture).save_pretrained(folder)
+        shape, device = Architecture.read(Path(folder, "config.json")), torch.device("cuda")
+    softmax = Softmax(1.0, range(shape.vocabulary), shape.vocabulary, device)
+    pool = KVPool(shape, BATCH * (KEYS + MOST_STEPS), torch.bfloat16, device)
+    for keys, values in pool.blocks:
+        keys.normal_(), values.normal_()
+    runner = Runner(shape, pool, Picker(RolloutConfig(**cut), softmax), BATCH)
+    weights = on_meta(shape).named_parameters()
+    runner.load((name, torch.normal(float("norm" in name), 0.02, w.shape, device=device)) for name, w in weights)
+    return runner
+
+
+def milliseconds(runner: Runner, batch: int = BATCH, keys: int = KEYS) -> float:
+    cursors = [Cursor(keys, keys + MOST_STEPS - 1, row * (keys + MOST_STEPS), row) for row in range(batch)]
+    times = []
+    for _ in range(REPEATS):
+        began = time.perf_counter()
+        runner.decode(cursors, MOST_STEPS)()
+        times.append(time.perf_counter() - began)
+    return round(1000 * statistics.median(times) / MOST_STEPS, 3)
+
+
+if __name__ == "__main__":
+    results = {name: milliseconds(make_runner(cut)) for name, cut in CUTS.items()}
+    print(json.dumps({"device": torch.cuda.get_device_name(), "milliseconds": results}))
+    if max(results.values()) > BAR * results["plain"]:
+        sys.exit(f"A cut costs more than {BAR - 1:.0%}.")

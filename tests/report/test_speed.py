@@ -1,0 +1,115 @@
+"""A step's time goes to the right accounts, and its arithmetic is counted as torch counts it."""
+
+import json
+import time
+from typing import get_args
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from minirl.clock import Account
+from minirl.engine.learner import Learner
+from minirl.engine.optimizer import Optimizer
+from minirl.engine.sharded import ShardedModel
+from minirl.model.attention import PackedAttention
+from minirl.rollout.rewards import Rewards
+from minirl.rollout.runner import Runner
+from tests import tiny
+
+DELAY = 0.3
+
+
+def slow_down(monkeypatch, owner, method):
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: time.sleep(DELAY) or original(*arguments))
+
+
+def test_each_account_has_its_own_time_and_together_they_have_all(train, monkeypatch, device):
+    delays = {"refresh": (Runner, "load"), "prefill": (Runner, "prefill"), "optimizer": (Optimizer, "step")}
+    delays |= {"decode": (Runner, "decode"), "reward_wait": (Rewards, "_add_up"), "scoring": (ShardedModel, "run")}
+    for owner, method in delays.values():
+        slow_down(monkeypatch, owner, method)
+    flags = "--run.steps 1 --rollout.max-new-tokens 1 --loss.kl-coef 0.1 --data.eval"
+    began = time.perf_counter()
+    [line] = train(*flags.split(), device=device).steps
+    assert {name for name in [*delays, "backward"] if line[f"{name}_seconds"] < 0.95 * DELAY} == set()
+    assert line["rank_wait_seconds"] == 0
+    assert sum(line[f"{name}_seconds"] for name in get_args(Account)) == pytest.approx(line["seconds"])
+    assert line["seconds"] < time.perf_counter() - began
+    assert (line["decode_batch"], line["tokens_per_second"]) == (12, pytest.approx(12 / line["seconds"]))
+
+
+def test_flops_equal_torchs_count_for_transformers(folder):
+    shape, length = tiny.shape_of(folder), 30
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        tiny.load_reference(folder)(torch.zeros(1, length, dtype=torch.long))
+    by_module = {name: sum(counts.values()) for name, counts in counter.get_flop_counts().items()}
+    rotation = sum(count for name, count in by_module.items() if name.endswith("rotary_emb"))
+    assert shape.flops(length, length, keys_seen=length**2) == by_module["Global"] - rotation  # it masks afterwards
+    assert PackedAttention([(3, [2, 1])], torch.device("cpu")).keys_seen == (1 + 2 + 3) + (4 + 5) + 4
+
+
+def test_a_steps_flops_are_three_times_its_forward_pass(train, folder, tmp_path):
+    rows = tiny.write_rows(tmp_path / "one.jsonl", [{"prompt": "w8 w9", "completion": "w10 w11 w12"}])
+    [line] = train("--algorithm", "sft", "--data.train", rows, "--data.eval", "--run.steps", 1).steps
+    fed = line["tokens"] - 1
+    expected = 3 * tiny.shape_of(folder).flops(fed, 4, fed * (fed + 1) / 2)
+    assert line["tflops"] * 1e12 * line["seconds"] == pytest.approx(expected)
+    assert 0 < line["mfu"] < 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "flags", "setting"),
+    [
+        (Rewards, "_add_up", "", "reward.workers"),
+        (Runner, "load", "--system.sampler-memory release", "system.sampler_memory"),
+        (ShardedModel, "run", "--system.activation-checkpointing all", "system.activation_checkpointing"),
+    ],
+)
+def test_the_run_ends_with_the_setting_that_addresses_its_largest_waste(
+    train, monkeypatch, capsys, owner, method, flags, setting
+):
+    slow_down(monkeypatch, owner, method)
+    train(*flags.split(), "--run.steps", 2, "--rollout.max-new-tokens", 1, "--data.eval")
+    [said] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("The largest waste")]
+    assert setting in said
+
+
+def test_a_long_tail_is_named(train, capsys):
+    run = train("--rollout.max-new-tokens", 400, "--data.eval")
+    assert max(line["decode_batch"] for line in run.steps) < 8
+    assert "rollout.extra_groups" in capsys.readouterr().out.splitlines()[-2]
+
+
+def test_a_trace_holds_one_step_and_changes_nothing(train, unbroken, folder):
+    run = train("--run.trace-step", 2)
+    names = [event.get("name") for event in json.loads((run.path / "trace.json").read_text())["traceEvents"]]
+    assert names.count("step") == 1
+    assert names.count("aten::_fused_adamw_") == len(tiny.weights_of(folder))
+    run.assert_same(unbroken(), folder, exactly=True)
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits_for_the_card_between_micro_batches_or_decode_steps(train, monkeypatch):
+    torch.compiler.reset()
+    calls = []
+
+    def forbid_waiting(owner, method):
+        original = getattr(owner, method)
+
+        def strict(*arguments):
+            torch.cuda.set_sync_debug_mode("error" if method in calls else "default")  # the first call compiles
+            calls.append(method)
+            try:
+                return original(*arguments)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+
+        monkeypatch.setattr(owner, method, strict)
+
+    for owner, method in [(Learner, "_backward"), (Runner, "decode"), (Runner, "prefill"), (Runner, "feed")]:
+        forbid_waiting(owner, method)
+    run = train("--algorithm", "gspo", "--system.micro-batch-tokens", 60, device="cuda")
+    assert calls.count("_backward") == 3
+    assert min(line["micro_batches"] for line in run.steps) > 1

@@ -1,0 +1,88 @@
+"""Carried rollouts change when a group is trained on, and nothing else about it."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from minirl.config import RolloutConfig
+from minirl.data.episode import Episode
+from minirl.progress import progress
+from minirl.rollout.quota import Quota
+from minirl.rollout.sampler import Sampler
+from tests import plain, tiny
+
+CARRY = "--rollout.extra-groups 6 --rollout.max-staleness 2 --run.steps 6 --rollout.max-new-tokens 40"
+BOTH_FORMS = """
+def each(completion, completion_ids): return len(completion_ids) / 64
+def whole(completion_ids): return [sum(map(len, completion_ids)) + ids[0] for ids in completion_ids]
+"""
+
+
+def test_with_unchanged_weights_the_episodes_are_those_of_a_plain_run(train, tmp_path):
+    (tmp_path / "both.py").write_text(BOTH_FORMS)
+    judge = tiny.write_reward_model(tmp_path / "judge")
+    flags = [*CARRY.split(), "--optim.lr", 0, "--reward.model", judge, "--reward.functions"]
+    flags += [f"{tmp_path}/both.py:{name}" for name in ("each", "whole")]
+    carried, usual = train(*flags), train(*flags, "--rollout.extra-groups", 0, name="usual")
+
+    assert [sample["group"] for sample in carried.samples] != [sample["group"] for sample in usual.samples]
+    assert Counter(sample["step"] for sample in carried.samples) == Counter(sample["step"] for sample in usual.samples)
+    for ours, expected in zip(sorted(carried.samples, key=lambda sample: sample["group"]), usual.samples, strict=True):
+        for name in ("prompt_ids", "completion_ids", "logprobs", "reward", "advantage"):
+            assert ours[name] == pytest.approx(expected[name], abs=1e-4)
+    assert {line["max_staleness"] for line in usual.steps} == {0}
+
+
+@pytest.mark.parametrize("flags", ["--loss.kl-coef 0.1", "--algorithm ppo --optim.mini-batches 2"])
+def test_updates_equal_the_plain_loop_with_its_correction(train, folder, flags):
+    run = train(*CARRY.split(), *flags.split())
+    run.assert_follows(plain.replay(run, folder), folder)
+    assert max(line["logprob_gap"] for line in run.steps) > 0.01  # so the correction had work to do
+
+
+def test_on_either_device_the_logged_staleness_is_the_true_one(train, device, monkeypatch):
+    sampled_in, extend = {}, Sampler._extend
+
+    def noting(self, episode, *results):
+        extend(self, episode, *results)
+        steps = sampled_in.setdefault(episode.group, {}).setdefault(episode.seed, [])
+        steps += [progress.step] * (episode.length - len(steps))
+
+    monkeypatch.setattr(Sampler, "_extend", noting)
+    run = train(*CARRY.split(), "--data.eval", device=device)
+    for line in run.steps:
+        groups = {sample["group"] for sample in run.samples if sample["step"] == line["step"]}
+        ages = [line["step"] - step for group in groups for steps in sampled_in[group].values() for step in steps]
+        assert (line["staleness"], line["max_staleness"]) == (pytest.approx(sum(ages) / len(ages)), max(ages))
+    assert max(line["max_staleness"] for line in run.steps) == 2
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_however_groups_finish_no_group_waits_for_longer_than_the_bound(seed):
+    generator = random.Random(seed)
+    ranks, wanted, bound = generator.randint(1, 5), generator.randint(1, 7), generator.randint(1, 4)
+    extra = generator.randint(1, wanted * bound)
+    config = RolloutConfig(prompts_per_step=wanted, extra_groups=extra, max_staleness=bound)
+    episodes, drawn_in = [], []
+    for step in range(20):
+        new = range(len(drawn_in), (step + 1) * wanted + extra)
+        episodes += [Episode(group, 0, []) for group in new for _ in range(2)]
+        drawn_in += [step] * len(new)
+        taken = []
+        for rank in range(ranks):
+            quota = Quota.of_rank(rank, ranks, episodes, config, taken=step * wanted)
+            order = sorted(quota.episodes, key=lambda episode: episode.group + 20 * generator.random())
+            while not quota.is_met():
+                order.pop().finish = "stop"  # the oldest tend to finish last
+            taken += quota.finished()
+        assert len(set(taken)) == wanted
+        assert all(episode.finish for episode in episodes if episode.group in taken)
+        episodes = [episode for episode in episodes if episode.group not in taken]
+        assert all(step - drawn_in[episode.group] < bound for episode in episodes)
+
+
+def test_more_extra_groups_than_the_bound_allows_are_refused(train, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        train(*CARRY.split(), "--rollout.extra-groups", 9)
+    assert "rollout.extra_groups is 9, but must be at most" in capsys.readouterr().err
