@@ -43,7 +43,7 @@ def make_runner(cut: dict[str, float]) -> Runner:
 
 
 def milliseconds(runner: Runner, batch: int = BATCH, keys: int = KEYS) -> float:
-    cursors = [Cursor(keys, keys + MOST_STEPS - 1, row * (keys + MOST_STEPS), row) for row in range(batch)]
+    cursors = [Cursor(0, 0, row * (keys + MOST_STEPS), keys, keys + MOST_STEPS - 1, row) for row in range(batch)]
     times = []
     for _ in range(REPEATS):
         began = time.perf_counter()

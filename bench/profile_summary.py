@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 ON_THE_CARD = ("kernel", "gpu_memcpy", "gpu_memset")
-KERNELS_SHOWN = 60
+KERNELS_SHOWN = 40
 
 
 def summarise(path: Path) -> dict[str, Any]:

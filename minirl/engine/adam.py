@@ -1,13 +1,13 @@
 """AdamW's moments for one rank's rows: on the card or on the host, in fp32 or in 8 bits.
 
 All four go the same way. A few rows at a time are brought to the card as fp32, updated by torch's fused
-kernel, and put back. For fp32 on the card, the bringing and the putting back are no work.
+kernel, and put back. For fp32 on the card there is nothing to bring, and so all rows go at once.
 """
 
 import contextlib
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ Stored = dict[str, Tensor]  # each has a row for each of the weight's
 class Adam:
     def __init__(self, weights: Mapping[str, Tensor], config: OptimConfig, place: Place, device: torch.device) -> None:
         """The moments are made now: a checkpoint loads into them, and step 1 needs the memory that step 2 does."""
-        self._config, self._device = config, device
+        self._config, self._device, self._in_place = config, device, (place, config.state) == ("card", "float32")
         # With two, one piece comes in while the last goes out.
         self._streams = [torch.cuda.Stream(device) for _ in range(2 * (place == "host" and device.type == "cuda"))]
 
@@ -49,6 +49,11 @@ class Adam:
     def update(self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], lr: float, number: int) -> None:
         """`number` counts the updates, from 1."""
         count = torch.full((), number, dtype=torch.float32, device=self._device)
+        if self._in_place:
+            for matrices in (True, False):
+                names = [name for name in weights if (weights[name].ndim > 1) == matrices]
+                self._apply([(weights[name], gradients[name], *self.state[name].values()) for name in names], lr, count)
+            return
         turns = itertools.cycle(self._streams)
         for stream in self._streams:
             stream.wait_stream(torch.cuda.current_stream())
@@ -66,24 +71,31 @@ class Adam:
     ) -> None:
         parts = [tensor.to(self._device, non_blocking=True) for tensor in stored.values()]
         mean, square = parts if "exp_avg" in stored else decode(*parts)
+        self._apply([(weight, gradient, mean, square)], lr, count)
+        updated = parts if "exp_avg" in stored else encode(mean, square, dither)
+        for tensor, part in zip(stored.values(), updated, strict=True):
+            tensor.copy_(part, non_blocking=True)
+
+    def _apply(self, each: Sequence[tuple[Tensor, ...]], lr: float, count: Tensor) -> None:
+        """To each (weight, gradient, mean, square). They are all matrices, or none is."""
+        if not (each := [tensors for tensors in each if tensors[0].numel()]):
+            return
+        weights, gradients, means, squares = map(list, zip(*each, strict=True))
         torch._fused_adamw_(
-            [weight],
-            [gradient],
-            [mean],
-            [square],
+            weights,
+            gradients,
+            means,
+            squares,
             [],
-            [count],
+            [count] * len(weights),
             lr=lr,
             beta1=self._config.betas[0],
             beta2=self._config.betas[1],
-            weight_decay=self._config.weight_decay * (weight.ndim > 1),
+            weight_decay=self._config.weight_decay * (weights[0].ndim > 1),
             eps=1e-8,
             amsgrad=False,
             maximize=False,
         )
-        updated = parts if "exp_avg" in stored else encode(mean, square, dither)
-        for tensor, part in zip(stored.values(), updated, strict=True):
-            tensor.copy_(part, non_blocking=True)
 
 
 def encode(mean: Tensor, square: Tensor, dither: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -57,6 +57,7 @@ class ShardedModel:
             later.set_modules_to_backward_prefetch([earlier])
 
         self.module.to_empty(device=ranks.device)
+        self._shards_of_weights = list(self.module.parameters())  # while it is gathered, the module lists whole ones
         self._on_host: list[Tensor] = []
 
     def load(self, weights: Weights | None, seed: int) -> None:
@@ -87,11 +88,7 @@ class ShardedModel:
     def follow(self, schedule: Schedule) -> Iterator[int]:
         """Yield each micro-batch's number, with FSDP2 set to communicate as the schedule says."""
         self._come_to_card()
-        if any(schedule.reduce_after):
-            # FSDP2 would make these on its own stream, whose memory nothing else can use while they are freed.
-            self.module.zero_grad()
-            for parameter in self.module.parameters():
-                parameter.grad = sharded_like(parameter, torch.zeros_like(local(parameter)))
+        self.module.zero_grad()
         for block in self._blocks:
             block.set_reshard_after_forward(not schedule.keep_blocks)
             block.set_reshard_after_backward(not schedule.keep_blocks)
@@ -99,6 +96,8 @@ class ShardedModel:
             self.ranks.stop_if_asked()  # also the meeting that comes before NCCL
             if number == 0:
                 list(_gather_in_turn(self._units if schedule.keep_blocks else [self._root]))
+            if reduce and not any(schedule.reduce_after[:number]):
+                self._make_gradients()
             self._root.set_requires_gradient_sync(reduce)
             self._root.set_requires_all_reduce(number == len(schedule.reduce_after) - 1)  # across replicas, once
             yield number
@@ -116,6 +115,11 @@ class ShardedModel:
                 if not isinstance(weight, DTensor):  # the root also lists its blocks, which are still sharded
                     yield name, weight
             unit.reshard()
+
+    def _make_gradients(self) -> None:
+        """FSDP2 would make them on its own stream, whose memory nothing else can use while they are freed."""
+        for parameter in self._shards_of_weights:
+            parameter.grad = sharded_like(parameter, torch.zeros_like(local(parameter)))
 
     def _leave_card(self) -> None:
         if self._on_host:

@@ -71,37 +71,39 @@ class PackedAttention:
 
 @dataclass
 class PrefillAttention:
-    """Packed attention that also copies the keys and values at `rows` to `slots` of one block's pool."""
+    """Packed attention that also puts the keys and values in `slots` of one block's pool."""
 
     keys: Tensor  # [S, G, d]
     values: Tensor
     packed: PackedAttention
-    rows: Tensor
-    slots: Tensor
+    slots: Tensor  # [T]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.keys[self.slots], self.values[self.slots] = k[self.rows], v[self.rows]
+        self.keys[self.slots], self.values[self.slots] = k, v
         return self.packed(q, k, v)
 
 
 @dataclass
 class DecodeAttention:
-    """Attention for one new token of each sequence, over its extent of one block's pool."""
+    """Attention for one new token of each sequence, over its two extents of one block's pool."""
 
     keys: Tensor  # [S, G, d]
     values: Tensor
-    starts: Tensor  # [B]
-    new_slots: Tensor  # [B]
+    spans: Tensor
+    """[B, 4]: the start and the length of the shared prefix, and then of the sequence's own keys so far."""
     flash: bool
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        self.keys[self.new_slots], self.values[self.new_slots] = k, v
+        new_slots = self.spans[:, 2] + self.spans[:, 3]
+        self.keys[new_slots], self.values[new_slots] = k, v
         if self.flash:
-            return _split_keys(q, self.keys, self.values, self.starts, self.new_slots)
-        slots = self.starts[:, None] + torch.arange(int((self.new_slots - self.starts).max()) + 1, device=q.device)
-        visible = slots <= self.new_slots[:, None]
+            return _split_keys(q, self.keys, self.values, self.spans)
+        prefix_start, shared, start, filled = self.spans.split(1, dim=1)
+        every = torch.arange(int((shared + filled).max()) + 1, device=q.device)
+        places, visible = every.minimum(shared + filled), every <= shared + filled
+        slots = places + torch.where(places < shared, prefix_start, start - shared)
         queries = q.unflatten(1, (k.shape[1], -1))  # the heads that share a key pass for as many queries
-        keys, values = (x[slots.minimum(self.new_slots[:, None])].transpose(1, 2) for x in (self.keys, self.values))
+        keys, values = (x[slots].transpose(1, 2) for x in (self.keys, self.values))
         return F.scaled_dot_product_attention(queries, keys, values, visible[:, None, None]).flatten(1, 2)
 
 
@@ -118,11 +120,11 @@ def _flash(
 
 
 @torch.library.custom_op("minirl::split_keys", mutates_args=())
-def _split_keys(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lasts: Tensor) -> Tensor:
+def _split_keys(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor) -> Tensor:
     """An operator, so that the compiler calls it as it is."""
     from minirl.model.decode_kernel import attend  # Triton comes only with torch's CUDA builds
 
-    return attend(q.contiguous(), keys, values, starts, lasts)
+    return attend(q.contiguous(), keys, values, spans.contiguous())
 
 
 _split_keys.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -1,6 +1,7 @@
 """Decoding's attention as a Triton kernel. `DecodeAttention` in `attention.py` is its plain twin.
 
-A program takes one KV head of one sequence, with all the query heads that share it, so each key is read once.
+A program takes one KV head of one sequence, with all the query heads that share it, so it reads each key once.
+A group's programs run side by side, and find their prompt's keys in the card's cache.
 A few sequences would leave most of the card idle. Their keys are then split among more programs, and a second
 kernel joins the parts (Flash-Decoding, Dao et al., 2023).
 """
@@ -12,20 +13,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_PROGRAMS, _MOST_SPLITS = 396, 32
+_MOST_SPLITS = 32
 _BLOCK_ELEMENTS = 8192  # of keys, read at a time
 _OPTIONS = {"num_warps": 4, "num_stages": 3}
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, lasts: Tensor) -> Tensor:
-    """q [B, H, d] over the slots from starts [B] to lasts [B] of keys and values [S, G, d]. All are contiguous."""
+def attend(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor) -> Tensor:
+    """q [B, H, d] over keys and values [S, G, d], in spans [B, 4] and the slot after each. All are contiguous."""
     (rows, heads, d), kv_heads = q.shape, keys.shape[1]
-    splits = min(max(_PROGRAMS // (rows * kv_heads), 1), _MOST_SPLITS)
+    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
+    splits = min(max(processors // (rows * kv_heads), 1), _MOST_SPLITS)
     group, wide = heads // kv_heads, _padded(d)
     parts = q.new_empty((rows, heads, splits, d), dtype=q.dtype if splits == 1 else torch.float32)
     log_totals = q.new_empty((rows, heads, splits), dtype=torch.float32)
     sizes = kv_heads, group, _padded(group), d, wide, min(_BLOCK_ELEMENTS // wide, 128)
-    inputs = q, keys, values, starts, lasts, math.log2(math.e) / math.sqrt(d)
+    inputs = q, keys, values, spans, math.log2(math.e) / math.sqrt(d)
     _attend_to_part[rows * kv_heads, splits](*inputs, parts, log_totals, *sizes, **_OPTIONS)
     if splits == 1:
         return parts.view_as(q)
@@ -44,8 +46,7 @@ def _attend_to_part(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    starts: tl.tensor,
-    lasts: tl.tensor,
+    spans: tl.tensor,
     scale: tl.tensor,
     parts: tl.tensor,
     log_totals: tl.tensor,
@@ -59,10 +60,10 @@ def _attend_to_part(
     """A running softmax in base 2. A part with no keys gives zeros, with a weight of 0."""
     row, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     split, splits = tl.program_id(1), tl.num_programs(1)
-    start = tl.load(starts + row)
-    length = (tl.load(lasts + row) + 1 - start).to(tl.int32)
-    span = tl.cdiv(length, splits * block) * block
-    end = tl.minimum((split + 1) * span, length)
+    prefix_start, shared = tl.load(spans + 4 * row), tl.load(spans + 4 * row + 1).to(tl.int32)
+    start, filled = tl.load(spans + 4 * row + 2), tl.load(spans + 4 * row + 3).to(tl.int32)
+    share = tl.cdiv(shared + filled + 1, splits * block) * block
+    end = tl.minimum((split + 1) * share, shared + filled + 1)
 
     members, channels = tl.arange(0, padded_group), tl.arange(0, padded_d)[None, :]
     heads, real = tl.program_id(0) * group + members, (members < group)[:, None] & (channels < d)
@@ -70,9 +71,10 @@ def _attend_to_part(
     peak = tl.full([padded_group], -1e30, tl.float32)
     total = tl.zeros([padded_group], tl.float32)
     mixed = tl.zeros([padded_group, padded_d], tl.float32)
-    for first in range(split * span, end, block):
+    for first in range(split * share, end, block):
         places = first + tl.arange(0, block)
-        offsets = ((start + places[:, None]) * kv_heads + kv_head) * d + channels
+        slots = places + tl.where(places < shared, prefix_start, start - shared)
+        offsets = (slots[:, None] * kv_heads + kv_head) * d + channels
         present = (places[:, None] < end) & (channels < d)
         scores = tl.dot(queries, tl.trans(tl.load(keys + offsets, mask=present, other=0.0))) * scale
         scores = tl.where(places[None, :] < end, scores, -float("inf"))

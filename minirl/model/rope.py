@@ -61,7 +61,10 @@ class Rope:
 
     def rotation(self, positions: Tensor, head_width: int) -> Rotation:
         angles = positions[:, None, None] * _frequencies(self, head_width, positions.device)
-        return angles.cos() * self.amplitude, angles.sin() * self.amplitude
+        cos, sin = angles.cos() * self.amplitude, angles.sin() * self.amplitude
+        for table in (cos, sin):  # a compiled kernel that has to divide by an unknown width is eight times slower
+            torch._dynamo.mark_static(table, 2)
+        return cos, sin
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

@@ -46,7 +46,7 @@ class SelfAttention(_Projections):
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
-        self.head_width = d = shape.head_width
+        d = shape.head_width
         self.q_proj = nn.Linear(shape.width, shape.heads * d, bias=shape.qkv_bias)
         self.k_proj = nn.Linear(shape.width, shape.kv_heads * d, bias=shape.qkv_bias)
         self.v_proj = nn.Linear(shape.width, shape.kv_heads * d, bias=shape.qkv_bias)
@@ -55,7 +55,8 @@ class SelfAttention(_Projections):
         self.k_norm = nn.RMSNorm(d, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        q, k, v = (part.unflatten(-1, (-1, self.head_width)) for part in self.project(x))
+        d = rotation[0].shape[-1]  # under FSDP2 the compiler would take an attribute for a variable
+        q, k, v = (part.unflatten(-1, (-1, d)) for part in self.project(x))
         q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
         return self.o_proj(attention(q, k, v).flatten(1))
 

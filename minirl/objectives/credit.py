@@ -30,19 +30,21 @@ def set_advantages(episodes: Sequence[Episode], config: Config) -> dict[str, flo
     if not episodes:
         return metrics
     lengths = torch.tensor([episode.length for episode in episodes])
-    sampler = _padded([torch.tensor(episode.logprobs) for episode in episodes])
-    sampled = torch.arange(sampler.shape[1]) < lengths[:, None]
+    sampled = torch.arange(int(lengths.max())) < lengths[:, None]
 
     def scored_by(model: str) -> Tensor:
         return _padded([episode.per_token[model] for episode in episodes])
 
-    rewards = torch.zeros_like(sampler)
+    def sampler() -> Tensor:
+        return _padded([torch.tensor(episode.logprobs) for episode in episodes])
+
+    rewards = torch.zeros(sampled.shape, dtype=torch.float64)
     if loss.kl_coef and loss.kl_in == "reward":
-        kl = sampler - scored_by("reference")
+        kl = sampler() - scored_by("reference")
         rewards -= loss.kl_coef * kl
         metrics["kl"] = kl[sampled].mean().item()
     if loss.advantage == "teacher":
-        _store(episodes, "advantage", (rewards + scored_by("teacher") - sampler)[sampled])
+        _store(episodes, "advantage", (rewards + scored_by("teacher") - sampler())[sampled])
         return metrics
     rewards[range(len(episodes)), lengths - 1] += final_rewards(episodes, config.reward, config.rollout.max_new_tokens)
 

@@ -162,5 +162,5 @@ def _finite(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _finite(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_finite(inner) for inner in value]
+        return [number if math.isfinite(number) else None for number in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

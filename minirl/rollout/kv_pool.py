@@ -1,12 +1,13 @@
-"""The keys and values of all running sequences, allocated once. A sequence owns one contiguous extent.
+"""The keys and values of all running sequences, allocated once, and handed out in contiguous extents.
 
-An extent starts with a share of the free slots, and moves when it is outgrown. So the pool holds as many
-sequences as their present lengths allow, however high the limit on their lengths is.
+A group's prompt has one extent, which its sequences share, and each completion has its own. That one starts with a
+share of the free slots, and moves when it is outgrown. So the pool holds as many sequences as their present lengths
+allow, however high the limit on their lengths is.
 """
 
 import itertools
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ LEAST_HEADROOM = 64  # with less, extents would spend their time moving
 @dataclass(eq=False)
 class Extent:
     most: int
-    """The slots that its sequence can ever need."""
+    """The slots that it can ever need."""
     filled: int
     start: int = 0
     size: int = 0
@@ -28,6 +29,12 @@ class Extent:
 
     def wants(self, headroom: int) -> int:
         return min(self.most, self.filled + headroom)
+
+
+@dataclass(eq=False)
+class Completion(Extent):
+    prefix: Extent = field(kw_only=True)
+    """Its prompt's, which stays for as long as any of its completions does."""
 
 
 class KVPool:
@@ -39,22 +46,23 @@ class KVPool:
             (torch.zeros(size, dtype=dtype, device=device), torch.zeros(size, dtype=dtype, device=device))
             for _ in range(shape.blocks)
         ]
-        # At an extent's start, the token that it is fed next. The host learns of it only later.
+        # At a completion's start, the token that it is fed next. The host learns of it only later.
         self.next_tokens = torch.zeros(slots + 1, dtype=torch.int64, device=device)
 
-    def holds(self, extents: Collection[Extent], headroom: int) -> bool:
-        return sum(extent.wants(headroom) for extent in extents) <= self.slots
+    def holds(self, completions: Collection[Completion], headroom: int) -> bool:
+        return sum(extent.wants(headroom) for extent in _with_prefixes(completions)) <= self.slots
 
-    def arrange(self, extents: Collection[Extent], steps: int) -> bool:
+    def arrange(self, completions: Collection[Completion], steps: int) -> bool:
         """Give each of these a place with room for `steps` more, unless they are too many. All other slots are free."""
+        extents = _with_prefixes(completions)
         outgrown = [extent for extent in extents if extent.size < extent.wants(steps)]
         if not outgrown:
             return True
-        if not self.holds(extents, LEAST_HEADROOM):
+        if not self.holds(completions, LEAST_HEADROOM):
             return False
         free = self.slots - sum(extent.filled for extent in extents)
-        headroom = max(LEAST_HEADROOM, free // (2 * len(extents)))  # the other half is for those yet to come
-        return self._move(outgrown, set(extents) - set(outgrown), headroom) or self._move(list(extents), (), headroom)
+        headroom = max(LEAST_HEADROOM, free // (2 * len(completions)))  # the other half is for those yet to come
+        return self._move(outgrown, set(extents) - set(outgrown), headroom) or self._move(extents, (), headroom)
 
     def _move(self, extents: Sequence[Extent], staying: Collection[Extent], headroom: int) -> bool:
         """Each into the first gap that holds it, or none if one finds no gap."""
@@ -75,3 +83,7 @@ class KVPool:
         for extent, start in zip(extents, starts, strict=True):
             extent.start, extent.size = start, extent.wants(headroom)
         return True
+
+
+def _with_prefixes(completions: Collection[Completion]) -> list[Extent]:
+    return [*dict.fromkeys(extent.prefix for extent in completions), *completions]

@@ -17,8 +17,8 @@ from minirl.model.compiling import compiled_by_rows
 from minirl.model.head import IMPOSSIBLE, Softmax
 
 TILE = 128
-_SEARCH_BITS = 16  # top-p finds its floor to within 0.0003 nats
-_BITS_IN_A_PASS = {"cuda": 4, "cpu": 1}  # a card compares with many floors in the time that it reads a logit
+_SEARCH_BITS, _SEARCH_TILE = 15, 8192  # top-p finds its floor to within about 0.0005 nats
+_BITS_IN_A_PASS = {"cuda": 3, "cpu": 1}  # a card compares with several floors in the time that it reads a logit
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -61,9 +61,9 @@ class Picker:
         return floors.minimum(peak)  # rounding must not cut the likeliest token
 
 
-def _tiles(logits: Tensor, softmax: Softmax) -> Tensor:
-    """Tempered, as [B, tiles, TILE]."""
-    return F.pad(softmax.temper(logits), (0, -logits.shape[1] % TILE), value=IMPOSSIBLE).unflatten(1, (-1, TILE))
+def _tiles(logits: Tensor, softmax: Softmax, size: int = TILE) -> Tensor:
+    """Tempered, as [B, tiles, size]."""
+    return F.pad(softmax.temper(logits), (0, -logits.shape[1] % size), value=IMPOSSIBLE).unflatten(1, (-1, size))
 
 
 @compiled_by_rows
@@ -88,9 +88,9 @@ def _narrow(
     logits: Tensor, peak: Tensor, wanted: Tensor, floors: Tensor, width: Tensor, softmax: Softmax, ways: int
 ) -> tuple[Tensor, Tensor]:
     """Of `ways` even steps from `floors` up through `width`, the last above which the odds still reach `wanted`."""
-    tempered, step = softmax.temper(logits), width / ways
-    odds = (tempered - peak[:, None]).exp()
-    above = [odds.where(tempered >= (floors + n * step)[:, None], 0).sum(dim=-1) for n in range(1, ways)]
+    tiles, step = _tiles(logits, softmax, min(_SEARCH_TILE, logits.shape[1])), width / ways
+    odds = (tiles - peak[:, None, None]).exp()
+    above = [odds.where(tiles >= (floors + n * step)[:, None, None], 0).sum(dim=2).sum(dim=1) for n in range(1, ways)]
     return floors + step * sum(mass >= wanted for mass in above), step
 
 

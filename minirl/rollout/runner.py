@@ -29,17 +29,20 @@ _COMPILE_PREFILL_FROM = 4096  # tokens. A run whose prefills are all shorter wou
 
 
 class Cursor(NamedTuple):
-    """Where a sequence stands."""
+    """Where a sequence stands. The first four are its span, as `DecodeAttention` takes it."""
 
-    position: int
-    last_position: int
+    prefix_start: int
+    prefix_length: int
     start: int
+    filled: int
+    most_filled: int
     seed: int
 
 
 class Prefix(NamedTuple):
-    """Tokens that some sequences start with, and for each of those its extent's start and the tokens that follow."""
+    """Tokens that some sequences share, and those that follow in each, with the starts of their extents."""
 
+    start: int
     shared: list[int]
     own: dict[int, list[int]]
 
@@ -59,7 +62,7 @@ class Runner:
         for tensor in itertools.chain(*pool.blocks):
             torch._dynamo.mark_static(tensor)
 
-        self._padding = Cursor(position=0, last_position=0, start=pool.scratch, seed=0)
+        self._padding = Cursor(0, 0, start=pool.scratch, filled=0, most_filled=0, seed=0)
         self.uses_graphs = uses_flash(keys.device)
         self._sizes = _graph_sizes(batch) if self.uses_graphs else list(range(1, batch + 1))
         self._cursors = torch.tensor([self._padding] * self._sizes[-1], device=keys.device)
@@ -90,25 +93,19 @@ class Runner:
     @torch.no_grad()
     def prefill(self, prefixes: Sequence[Prefix]) -> None:
         """Run the tokens, the shared ones once, and put their keys in the extents."""
-        tokens: list[int] = []
-        positions, rows, slots = [], [], []
-        for shared, own in prefixes:
-            shared_rows = len(tokens) + np.arange(len(shared))
-            tokens += shared
-            positions.append(np.arange(len(shared)))
-            for start, ids in own.items():
-                rows += [shared_rows, len(tokens) + np.arange(len(ids))]
-                slots.append(start + np.arange(len(shared) + len(ids)))
-                tokens += ids
-                positions.append(len(shared) + np.arange(len(ids)))
-        if not tokens:
+        pieces = []  # each with its first position and its first slot
+        for start, shared, own in prefixes:
+            pieces += [(shared, 0, start), *((ids, len(shared), own_start) for own_start, ids in own.items())]
+        columns = [np.stack([ids, *np.add.outer(firsts, np.arange(len(ids)))]) for ids, *firsts in pieces if ids]
+        if not columns:
             return
-        groups = [(len(shared), [len(ids) for ids in own.values() if ids]) for shared, own in prefixes]
-        packed, copies = PackedAttention(groups, self._device), (self._tensor(rows), self._tensor(slots))
-        attention = [PrefillAttention(keys, values, packed, *copies) for keys, values in self._pool.blocks]
+        tokens, positions, slots = (upload(row, self._device) for row in np.concatenate(columns, axis=1))
+        groups = [(len(shared), [len(ids) for ids in own.values() if ids]) for _, shared, own in prefixes]
+        packed = PackedAttention(groups, self._device)
+        attention = [PrefillAttention(keys, values, packed, slots) for keys, values in self._pool.blocks]
         compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
-            self._model.model(self._tensor([np.array(tokens)]), self._tensor(positions), attention)
+            self._model.model(tokens, positions, attention)
         clock.counts["flops"] += self._shape.flops(len(tokens), 0, packed.keys_seen)
 
     def feed(self, tokens: dict[int, int]) -> None:
@@ -128,13 +125,14 @@ class Runner:
 
     @torch.no_grad()
     def _step(self, size: int) -> None:
-        positions, last_positions, starts, seeds = self._cursors[:size].unbind(dim=1)
-        extents = starts.clone(), starts + positions  # compiled code is specific to a view's offset and base
-        attention = [DecodeAttention(keys, values, *extents, self.uses_graphs) for keys, values in self._pool.blocks]
+        _, prefix_lengths, starts, filled, most_filled, seeds = self._cursors[:size].unbind(dim=1)
+        positions = prefix_lengths + filled
+        spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
+        attention = [DecodeAttention(keys, values, spans, self.uses_graphs) for keys, values in self._pool.blocks]
         hidden = self._model.model(self._pool.next_tokens[starts], positions, attention)
         picked, logprobs, entropies = self._picker(product(hidden, self._model.head_weight.T), seeds, positions)
         self._pool.next_tokens[starts] = picked
-        torch.minimum(positions + 1, last_positions, out=positions)
+        torch.minimum(filled + 1, most_filled, out=filled)
         newest = torch.stack([picked.float(), logprobs, entropies], dim=1)  # fp32 is exact for ids below 2^24
         self._latest[:size] = torch.cat([self._latest[:size, 1:], newest[:, None]], dim=1)
 
@@ -152,9 +150,6 @@ class Runner:
                 self._graphs[size] = graph
                 progress.tick()
         torch.cuda.current_stream().wait_stream(self._graph_stream)
-
-    def _tensor(self, parts: list[np.ndarray]) -> Tensor:
-        return upload(np.concatenate(parts), self._device)
 
 
 def _graph_sizes(batch: int) -> list[int]:

@@ -20,14 +20,14 @@ from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
 from minirl.progress import progress
-from minirl.rollout.kv_pool import LEAST_HEADROOM, Extent, KVPool
+from minirl.rollout.kv_pool import LEAST_HEADROOM, Completion, Extent, KVPool
 from minirl.rollout.picking import Picker
 from minirl.rollout.runner import Cursor, Prefix, Runner
 
 _TOKENS_BETWEEN_LOOKS = 4
 _HEADROOM_TO_JOIN = 2 * LEAST_HEADROOM  # or a sequence that has just given way would come straight back
-_Running = dict[Extent, Episode]  # oldest first
-_Queued = tuple[list[Extent], Callable[[], Tensor]]
+_Running = dict[Completion, Episode]  # oldest first
+_Queued = tuple[list[Completion], Callable[[], Tensor]]
 
 
 @dataclass(frozen=True)
@@ -75,24 +75,26 @@ class Sampler:
                 yield from self._look(*queued.popleft(), running)
             progress.tick()
 
-    def _extent(self, episode: Episode) -> Extent:
-        """The newest token has no slot until it is fed, and the last is never fed."""
-        fed = len(episode.prompt_ids) - 1
-        return Extent(most=fed + self._max_new_tokens, filled=fed + len(episode.completion_ids))
+    def _extents(self, group: list[Episode]) -> _Running:
+        """The newest token has no slot until it is fed. So the prompt's last is in each completion's extent."""
+        prefix = Extent(most=len(group[0].prompt_ids) - 1, filled=len(group[0].prompt_ids) - 1)
+        return {Completion(self._max_new_tokens, len(e.completion_ids), prefix=prefix): e for e in group}
 
     def _parts(self, group: list[Episode]) -> list[list[Episode]]:
         """A group shares one prefill, unless even an idle sampler could not hold all of it."""
-        longest = self._extent(max(group, key=lambda episode: len(episode.completion_ids)))
-        if longest.most > self._pool.slots:
-            raise ValueError(f"A sequence of {longest.most} tokens does not fit {self._capacity}.")
-        size = min(self._capacity.batch, self._pool.slots // longest.wants(_HEADROOM_TO_JOIN))
+        room = self._pool.slots - (len(group[0].prompt_ids) - 1)
+        if room < self._max_new_tokens:
+            raise ValueError(f"A prompt of {len(group[0].prompt_ids)} tokens leaves too little of {self._capacity}.")
+        size = min(
+            self._capacity.batch, room // max(extent.wants(_HEADROOM_TO_JOIN) for extent in self._extents(group))
+        )
         return [group[first : first + size] for first in range(0, len(group), size)]
 
     def _schedule(self, waiting: deque[list[Episode]], running: _Running) -> None:
         """Decide which sequences run next, and see that the pool has their keys and room for more."""
         joining: list[_Running] = []
         while waiting and len(running) + len(waiting[0]) <= self._capacity.batch:
-            group = {self._extent(episode): episode for episode in waiting[0]}
+            group = self._extents(waiting[0])
             if not self._pool.holds([*running, *group], _HEADROOM_TO_JOIN):
                 break
             waiting.popleft()
@@ -121,24 +123,26 @@ class Sampler:
                     yield prefixes
                     prefixes, prefix, tokens = [], None, 0
                 if prefix is None:
-                    prefixes.append(prefix := Prefix(shared, {}))
+                    prefixes.append(prefix := Prefix(extent.prefix.start, shared, {}))
                     tokens += len(shared)
                 prefix.own[extent.start] = own
                 tokens += len(own)
         yield prefixes
 
-    def _decode(self, extents: list[Extent], running: _Running) -> Callable[[], Tensor]:
+    def _decode(self, extents: list[Completion], running: _Running) -> Callable[[], Tensor]:
         steps = min(self._stride, max(extent.most - extent.filled for extent in extents))
-        cursors = [Cursor(extent.filled, extent.most - 1, extent.start, running[extent].seed) for extent in extents]
+        cursors = [
+            Cursor(x.prefix.start, x.prefix.filled, x.start, x.filled, x.most - 1, running[x].seed) for x in extents
+        ]
         for extent in extents:
             extent.filled = extent.wants(steps)
-        tokens, keys_seen = steps * len(extents), steps * sum(extent.filled for extent in extents)
+        tokens, keys_seen = steps * len(extents), steps * sum(x.prefix.filled + x.filled for x in extents)
         clock.counts["flops"] += self._shape.flops(tokens, tokens, keys_seen)
         clock.counts["decode_steps"] += steps
         clock.counts["decode_rows"] += tokens
         return self._runner.decode(cursors, steps)
 
-    def _look(self, extents: list[Extent], results: Callable[[], Tensor], running: _Running) -> Iterator[Episode]:
+    def _look(self, extents: list[Completion], results: Callable[[], Tensor], running: _Running) -> Iterator[Episode]:
         for extent, result in zip(extents, results().tolist(), strict=True):
             if episode := running.get(extent):  # unless it has ended, or given way, since these steps were queued
                 self._extend(episode, *result)

@@ -75,11 +75,14 @@ def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype):
     torch.manual_seed(0)
     for lengths in ([1], [5000, 1, 64, 65], torch.randint(1, 300, [40]), torch.randint(1, 100, [400])):
         lengths = torch.as_tensor(lengths).cuda()
-        starts = (lengths + 1).flip(0).cumsum(0).flip(0) - lengths  # in falling order, with a gap before each
+        starts = 102 + (lengths + 1).flip(0).cumsum(0).flip(0) - lengths  # in falling order, with a gap before each
+        shared = torch.arange(len(lengths)).cuda() * 37 % 101
+        spans = torch.stack([101 - shared, shared, starts, lengths - 1], dim=1)
         keys, values = torch.randn(2, int(starts[0] + lengths[0]), kv_heads, d, device="cuda", dtype=dtype)
-        keys[starts - 1] = values[starts - 1] = torch.nan
+        keys[starts - 1] = values[starts - 1] = keys[101] = values[101] = torch.nan
         q, k, v = (2 * torch.randn(len(lengths), n, d, device="cuda", dtype=dtype) for n in (heads, kv_heads, kv_heads))
-        ours = DecodeAttention(keys, values, starts, starts + lengths - 1, flash=True)(q, k, v)
-        plain = DecodeAttention(keys.double(), values.double(), starts, starts + lengths - 1, flash=False)
-        expected = plain(q.double(), k.double(), v.double())
+        ours = DecodeAttention(keys, values, spans, flash=True)(q, k, v)
+        expected = DecodeAttention(keys.double(), values.double(), spans, flash=False)(
+            q.double(), k.double(), v.double()
+        )
         assert max(map(tiny.error, ours, expected)) < torch.finfo(dtype).eps

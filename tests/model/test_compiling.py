@@ -1,8 +1,10 @@
 import dataclasses
+import functools
 
 import pytest
 import torch
 
+from minirl.engine import sharded
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_blocks
 from minirl.model.transformer import Decoder
@@ -21,3 +23,22 @@ def test_blocks_compile_once_however_long_a_micro_batch_is(folder):
             positions = torch.arange(length, device=device)
             decoder(positions % tiny.VOCABULARY, positions, attention).sum().backward()
     assert decoder.embed_tokens.weight.grad.any()
+
+
+def test_under_fsdp_only_the_number_of_tokens_is_left_free(train, monkeypatch):
+    free = []
+
+    def backend(graph, inputs):
+        values = (node.meta.get("example_value") for node in graph.graph.nodes)
+        free.extend(
+            size for x in values if isinstance(x, torch.Tensor) for size in x.shape[1:] if not str(size).isdigit()
+        )
+        free.append("a graph")
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    monkeypatch.setattr(sharded, "compile_blocks", lambda blocks, _: compile_blocks(blocks, torch.device("cuda")))
+    monkeypatch.setattr(PackedAttention, "__call__", lambda self, q, k, v: q + k.sum() + v.sum())
+    train("--run.steps", 2, "--data.eval", "--system.micro-batch-tokens", 60)
+    assert free == ["a graph"]

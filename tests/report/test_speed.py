@@ -86,7 +86,7 @@ def test_a_trace_holds_one_step_and_changes_nothing(train, unbroken, folder):
     run = train("--run.trace-step", 2)
     names = [event.get("name") for event in json.loads((run.path / "trace.json").read_text())["traceEvents"]]
     assert names.count("step") == 1
-    assert names.count("aten::_fused_adamw_") == len(tiny.weights_of(folder))
+    assert names.count("aten::_fused_adamw_") == 2  # for matrices, and for the rest
     run.assert_same(unbroken(), folder, exactly=True)
 
 

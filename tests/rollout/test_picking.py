@@ -79,7 +79,8 @@ def test_cuts_equal_those_of_a_whole_sort(device, settings):
     cut = transformers.TopKLogitsWarper(settings.get("top_k", 151_000))(None, tempered)
     cut = transformers.TopPLogitsWarper(settings.get("top_p", 1.0))(None, cut)
     expected = cut.masked_fill(cut.isinf(), math.inf).amin(dim=1)
-    torch.testing.assert_close(floors.double(), expected, rtol=0, atol=4e-4)
+    resolution = 0 if "top_k" in settings else math.log(151_936 / 0.1) / 2**15
+    torch.testing.assert_close(floors.double(), expected - resolution / 2, rtol=0, atol=resolution / 2 + 1e-4)
 
 
 @pytest.mark.gpu

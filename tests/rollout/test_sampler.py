@@ -132,8 +132,14 @@ def test_samples_do_not_depend_on_batching(folder, capacity, stride, behind):
 def test_a_group_is_prefilled_once(folder, monkeypatch):
     prefills = spy_on(monkeypatch, "prefill")
     generate(make_sampler(folder, CPU, Capacity(9, 9 * LONGEST, 1000)))
-    prefixes = [(len(shared), len(own)) for prefixes in prefills for shared, own in prefixes]
+    prefixes = [(len(shared), len(own)) for prefixes in prefills for _, shared, own in prefixes]
     assert prefixes == [(6, 4), (0, 4), (149, 4), (1, 4), (29, 4), (11, 4)]
+
+
+def test_a_groups_prompt_is_in_the_pool_once(folder, monkeypatch):
+    batches = spy_on(monkeypatch, "decode")
+    generate(make_sampler(folder, CPU, Capacity(4, 149 + 4 * LIMIT, 1000)), new_episodes([150]))
+    assert len(batches[0]) == 4
 
 
 def test_short_sequences_run_side_by_side_under_a_high_limit(folder, monkeypatch):
@@ -158,7 +164,7 @@ def test_a_full_pool_moves_sequences_and_computes_them_again(folder, device, mon
 
 
 def tokens_in(prefixes):
-    return sum(len(shared) + sum(map(len, own.values())) for shared, own in prefixes)
+    return sum(len(shared) + sum(map(len, own.values())) for _, shared, own in prefixes)
 
 
 @pytest.mark.parametrize("capacity", [ROOMY, TIGHT])
