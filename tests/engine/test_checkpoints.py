@@ -114,7 +114,7 @@ def test_stop_and_resume_with_cuda_graphs(stopped, train, folder, monkeypatch):
     before = stopped(Runner, "decode", "rollout", 3, *flags, device="cuda")
     assert steps_saved(before) == [2, 1]
     graphs, load = [], Sampler.load
-    monkeypatch.setattr(Sampler, "load", lambda self, w: graphs.append(len(self._runner._replays)) or load(self, w))
+    monkeypatch.setattr(Sampler, "load", lambda self, w: graphs.append(len(self._runner._graphs)) or load(self, w))
     run = train(*FLAGS, *flags, device="cuda")
     assert min(graphs) > 0
     assert run.samples[: len(before.samples)] == before.samples
