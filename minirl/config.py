@@ -216,7 +216,7 @@ class RunConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SystemConfig:
-    """How the machines are used. These change results by rounding at most."""
+    """How the machines are used. These change results by rounding at most, unless rollouts are carried."""
 
     sharding: Sharding = "full"
     """Shard over all ranks, or (hybrid) within each node, with a replica on every node."""
