@@ -75,7 +75,7 @@ def accuracy(model_folder: Path, rows: list[dict[str, Any]], *, greedy: bool = F
 
 
 def train(folder: Path, name: str, settings: dict[str, Any]) -> list[dict[str, Any]]:
-    settings |= {"algorithm": name, "data.eval": folder / "held-out.jsonl", "run.dir": folder / name}
+    settings = {"algorithm": name, "data.eval": folder / "held-out.jsonl", "run.dir": folder / name} | settings
     cli.main(["train", "--run.export-dtype=float32", *(f"--{key}={value}" for key, value in settings.items())])
     return read_lines(folder / name / "metrics.jsonl")
 
@@ -97,12 +97,15 @@ def fine_tune(folder: Path, seed: int, held_out: list[dict[str, Any]]) -> tuple[
     sys.exit(f"SFT did not reach {START_RL_AT:.0%} in {SFT_STEPS} steps.")
 
 
-def reinforce(folder: Path, seed: int, algorithm: str, start: Path) -> dict[int, float]:
-    """The run's own measure of held-out accuracy, by step."""
+def rl_settings(folder: Path, seed: int, start: Path) -> dict[str, Any]:
     settings = {"model.path": start, "data.train": folder / "rl.jsonl", "run.seed": seed, "run.steps": RL_STEPS}
     settings |= {"rollout.prompts-per-step": 64, "rollout.group-size": 4, "rollout.max-new-tokens": NEW_TOKENS}
-    settings |= {"reward.functions": f"{BENCH / 'reward.py'}:right_sum", "optim.lr": 1e-4, "run.eval-every": 10}
-    settings |= {"critic.lr": 3e-4} if algorithm == "ppo" else {}
+    return settings | {"reward.functions": f"{BENCH / 'reward.py'}:right_sum", "optim.lr": 1e-4, "run.eval-every": 10}
+
+
+def reinforce(folder: Path, seed: int, algorithm: str, start: Path) -> dict[int, float]:
+    """The run's own measure of held-out accuracy, by step."""
+    settings = rl_settings(folder, seed, start) | ({"critic.lr": 3e-4} if algorithm == "ppo" else {})
     return {line["step"]: line["eval_reward"] for line in train(folder, algorithm, settings) if "eval_reward" in line}
 
 

@@ -37,7 +37,7 @@ def episode_means(values: Tensor, owners: Tensor, lengths: Tensor) -> Tensor:
 def sampler_correction(old_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
     """min(exp(l_old - l_sampler), 2), with no gradient: truncated importance sampling (Ionides, 2008).
 
-    It is 1 in exact arithmetic, and absorbs the rounding by which decoding and training differ.
+    It absorbs the rounding by which decoding and training differ, and the older weights behind a carried token.
     """
     return (old_logprobs - sampler_logprobs).detach().exp().clamp(max=2)
 
