@@ -68,7 +68,7 @@ def measure(name: str, args: argparse.Namespace, overrides: list[str]) -> Result
         profile = summarise(Path(run_dir, "trace.json")) if args.trace else {}
     steps = lines[case.warm_up : last]
     timed = [key for key in steps[0] if key.endswith("seconds") or key in ("decode_batch", "mfu", "staleness")]
-    result = {key: round(statistics.median(step[key] for step in steps), 3) for key in timed}
+    result = {key: round(statistics.median(step[key] for step in steps if key in step), 3) for key in timed}
     tokens = sum(step.get("completion_tokens") or step["tokens"] for step in steps)
     return result | {
         "tokens": tokens // len(steps),

@@ -73,6 +73,7 @@ def unused_settings(config: Config) -> list[str]:
         ("loss.clip_", "loss.dual_clip"): loss.surrogate != "capped_weight",
         ("loss.weight_cap",): loss.surrogate == "capped_weight",
         ("rollout.max_staleness",): config.rollout.extra_groups > 0,
+        ("run.trace_step",): not config.run.trial_steps,
         ("loss.kl_in",): loss.kl_coef > 0,
         ("loss.kl_horizon",): loss.kl_target > 0,
         ("reward.model_weight",): bool(config.reward.model),

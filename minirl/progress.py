@@ -26,7 +26,7 @@ class Progress:
         self.reset()
 
     def reset(self) -> None:
-        self.step, self.phase = 0, "start"
+        self.step, self.phase, self.trusted_seconds = 0, "start", 0.0
         self.saving: int | None = None  # the step whose checkpoint is being written in the background
         self.save_ticks = 0
         self.save_error = ""  # the traceback, if that save has crashed
@@ -37,8 +37,10 @@ class Progress:
         self._ticks = 0
         self._on_the_card: deque[torch.cuda.Event] = deque(maxlen=100_000)
 
-    def enter(self, phase: str, step: int | None = None) -> None:
+    def enter(self, phase: str, step: int | None = None, trusted_seconds: float = 0.0) -> None:
+        """A phase that keeps Python's lock, so that not even a probe is read, is no stall for `trusted_seconds`."""
         self.phase, self.step, self._ticks = phase, self.step if step is None else step, 0
+        self.trusted_seconds = trusted_seconds
         self.on_change()
 
     def tick(self, result: Tensor | None = None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from minirl import memory
 from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
 from minirl.clock import clock
-from minirl.data.episode import Episode
+from minirl.data.episode import Episode, by_group
 from minirl.engine.checkpoints import Checkpoints
 from minirl.engine.export import export
 from minirl.engine.learner import Learner
@@ -22,7 +22,9 @@ from minirl.progress import computing, progress
 from minirl.report import plans
 from minirl.report.console import say
 from minirl.report.reporter import Metrics, Reporter
-from minirl.report.speed import Speed, traced
+from minirl.report.speed import Speed
+from minirl.report.trace import traced
+from minirl.report.waste import largest_waste
 
 
 class Run:
@@ -32,7 +34,7 @@ class Run:
         self.reporter = Reporter(job.folder, job.config.run.steps, ranks.is_first)
         self.carried: list[Episode] = []  # from one step to the next, by the RL loop
         with progress.shown_by(computing()):
-            self._speed = Speed(job.setup, job.plan, ranks.device)
+            self._speed = Speed(ranks.device, job.plan.torch_dtype)
             self.models = {role: self._model(role) for role in job.sources}
             self.learners = {role: self._learner(role) for role in self.models if role in UPDATE_PHASES}
             optimizers = [learner.optimizer for learner in self.learners.values()]
@@ -93,26 +95,34 @@ class Run:
             checkpoints.finish()
             if not job.config.run.trial_steps:
                 export(self.models["policy"].module, job.folder.model, job.description, self._ranks)
-        if not self._ranks.is_first:
-            return
+        if self._ranks.is_first:
+            self._say_how_it_went(metrics)
+
+    def _say_how_it_went(self, metrics: Metrics) -> None:
+        job = self._job
         if job.config.run.trial_steps:
             used = f"{metrics['peak_gib']:.1f} GiB, with {metrics['allocator_retries']} allocator retries"
             say(f"The trial passed. Planned: {plans.peak(job.setup, job.plan)}. Used: {used}.")
-        else:
-            if verdict := self._speed.verdict():
-                say(verdict)
-            say(f"The trained model is in {job.folder.model}")
+            return
+        if left := len(by_group(self.carried)):
+            say(f"warning: run.steps was lowered, which has left {left} carried groups untrained in the checkpoint.")
+        if totals := self._speed.totals():
+            say(largest_waste(totals, job.setup, job.plan))
+        say(f"The trained model is in {job.folder.model}")
 
     def _tracing(self, step: int) -> contextlib.AbstractContextManager[None]:
-        wanted = step == self._job.config.run.trace_step and self._ranks.is_first
-        return traced(self._job.folder.trace, self._ranks.device) if wanted else contextlib.nullcontext()
+        run, ranks = self._job.config.run, self._ranks
+        if step == run.trace_step and ranks.is_first and not run.trial_steps:
+            return traced(self._job.folder.trace, ranks.device, self.reporter.notes)
+        return contextlib.nullcontext()
 
     def _measure(self, metrics: Metrics) -> Metrics:
         """The ranks' mean speed, and the worst of their memory."""
         own = self._speed.reading(), memory.usage(self._ranks.device)
         progress.enter("measure")
         readings, usages = zip(*self._ranks.gather(own), strict=True)
-        speed = self._speed.metrics(readings, metrics["completion_tokens" if self._job.setup.samples else "tokens"])
+        tokens = metrics["completion_tokens" if self._job.setup.samples else "tokens"]
+        speed = self._speed.metrics(readings, tokens, traced=metrics["step"] == self._job.config.run.trace_step)
         return speed | {name: max(usage[name] for usage in usages) for name in usages[0]}
 
     def _conclude(self, metrics: Metrics, evaluate: Callable[[int], Metrics]) -> None:

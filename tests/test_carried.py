@@ -1,6 +1,7 @@
 """Carried rollouts change when a group is trained on, and nothing else about it."""
 
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -86,3 +87,39 @@ def test_more_extra_groups_than_the_bound_allows_are_refused(train, capsys):
     with pytest.raises(SystemExit, match="1"):
         train(*CARRY.split(), "--rollout.extra-groups", 9)
     assert "rollout.extra_groups is 9, but must be at most" in capsys.readouterr().err
+
+
+JUDGE = """
+import os
+def each(completion): return 1 / (not os.path.exists(__file__ + ".down"))
+def whole(completions): return [10 * each("")] * len(completions)
+"""
+
+
+def test_a_run_goes_on_whole_once_a_reward_is_back_from_an_outage(train, tmp_path, monkeypatch):
+    (tmp_path / "judge.py").write_text(JUDGE)
+    down, generate = tmp_path / "judge.py.down", Sampler.generate
+    flags = [*CARRY.split(), *"--run.steps 10 --rollout.extra-groups 8 --rollout.max-new-tokens 200".split()]
+    flags += ["--data.eval", "--reward.functions", *(f"{tmp_path}/judge.py:{name}" for name in ("each", "whole"))]
+
+    def failing_from_step_5(self, *arguments):
+        if progress.step == 5:
+            down.touch()
+        return generate(self, *arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
+        patch.setattr(Sampler, "generate", failing_from_step_5)
+        train(*flags)
+    done = len(tiny.Run(tmp_path / "run").steps)
+    assert "ZeroDivisionError" in max(tmp_path.glob("run/checkpoints/*/carried.json")).read_text()
+    down.unlink()
+    assert {sample["reward"] for sample in train(*flags).samples if sample["step"] > done} == {11}
+
+
+def test_groups_that_fewer_steps_leave_over_are_named(train, tmp_path, capsys):
+    run = train(*CARRY.split(), "--run.save-every", 1, "--run.keep-checkpoints", 9)
+    assert "warning" not in capsys.readouterr().out
+    for later in [run.path / "model", *sorted(run.path.glob("checkpoints/*"))[2:]]:
+        shutil.rmtree(later)
+    train(*CARRY.split(), "--run.steps", 3)
+    assert "left 2 carried groups untrained" in capsys.readouterr().out

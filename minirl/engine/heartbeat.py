@@ -149,6 +149,7 @@ class Heartbeat:
             collectives, save_collectives = self._ranks.collectives_issued() if self._ranks else (0, 0)
             status = replace(
                 self._status,
+                stall_seconds=self._status.stall_seconds and max(self._status.stall_seconds, progress.trusted_seconds),
                 step=progress.step,
                 phase=progress.phase,
                 collectives=collectives,

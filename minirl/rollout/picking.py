@@ -98,7 +98,11 @@ def _narrow(
 def _pick(
     logits: Tensor, keys: Tensor | None, floors: Tensor | None, softmax: Softmax
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With no `keys` there is no noise."""
+    """A tile's chance is the sum of its tokens', and so the two stages together draw from the softmax.
+
+    Each tile gives its peak, s = sum(exp(x - peak)) and m = sum((x - peak) exp(x - peak)), from which the divisor and
+    the entropy follow. Tiles are named by negative numbers, to have other noise than tokens. No `keys`, no noise.
+    """
     tiles = _tiles(logits, softmax)
     peaks = tiles.amax(dim=-1)
     shifted = tiles - peaks[..., None]

@@ -4,6 +4,7 @@ A function with a `completion` parameter is called for each episode as it ends. 
 to have TRL's form, and is called with lists when the last of a group's episodes on this rank ends.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -56,12 +57,19 @@ class Rewards:
         self._workers.close()
 
     def score(self, episodes: Sequence[Episode], as_they_end: Iterable[Episode], prompts: Mapping[int, Prompt]) -> None:
-        """Add to the `reward` and `failures` of the episodes that end. Some may have ended before, or end later."""
+        """Add to the `reward` and `failures` of the episodes that end. Some may have ended before, or end later.
+
+        A carried group in which a call has failed is scored anew, or an outage would outlast its cause.
+        """
         groups = {group[0].group: group for group in by_group(episodes)}
-        unfinished = Counter(episode.group for episode in episodes if not episode.finish)
+        failed = {episode.group for episode in episodes if episode.failures}
+        again = [episode for episode in episodes if episode.finish and episode.group in failed]
+        for episode in again:
+            episode.reward, episode.failures = None, {}
+        unfinished = Counter(episode.group for episode in episodes if not episode.finish or episode.group in failed)
         calls: list[_Call] = []
         ended = []
-        for episode in as_they_end:
+        for episode in itertools.chain(again, as_they_end):
             ended.append(episode)
             unfinished[episode.group] -= 1
             for function, signature in enumerate(self._signatures):

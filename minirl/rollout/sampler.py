@@ -100,6 +100,11 @@ class Sampler:
             waiting.popleft()
             running |= group
             joining.append(group)
+        if waiting:
+            batch_is_full = len(running) + len(waiting[0]) > self._capacity.batch
+            clock.counts["held_back_by_decode_batch" if batch_is_full else "held_back_by_kv_pool_tokens"] += (
+                self._stride
+            )
         while not self._pool.arrange(running, self._stride):
             waiting.appendleft([running.popitem()[1]])
         if joining:
@@ -152,13 +157,13 @@ class Sampler:
     def _extend(self, episode: Episode, tokens: list[float], logprobs: list[float], entropies: list[float]) -> None:
         """Keep the new tokens up to the episode's end."""
         count = min(len(tokens), self._max_new_tokens - len(episode.completion_ids))
-        if math.isnan(logprobs[0]):
-            raise UserError("The model's logits are not finite. Lower optim.lr, and check the starting weights.")
         if not self._end_ids.isdisjoint(tokens[:count]):
             count = 1 + next(place for place, token in enumerate(tokens) if token in self._end_ids)
             episode.finish = "stop"
         elif len(episode.completion_ids) + count == self._max_new_tokens:
             episode.finish = "length"
+        if math.isnan(sum(logprobs[:count])):
+            raise UserError("The model's logits are not finite. Lower optim.lr, and check the starting weights.")
         episode.completion_ids += map(int, tokens[:count])
         episode.sampled += [True] * count
         episode.logprobs += logprobs[:count]

@@ -1,5 +1,6 @@
-"""`train.py` in which rank 0 downloads, compiles and saves slowly: slow.py SECONDS RECIPE [FLAGS]"""
+"""`train.py` in which rank 0 downloads, compiles, traces and saves slowly: slow.py SECONDS RECIPE [FLAGS]"""
 
+import ctypes
 import os
 import sys
 import time
@@ -45,5 +46,11 @@ def compiling_decode(*arguments, decode=Runner.decode, compiled=torch.compile(to
     return decode(*arguments)
 
 
+def frozen_export(self, path):
+    ctypes.PyDLL(None).sleep(int(SECONDS))  # keeps Python's lock, as the profiler does
+    Path(path).touch()
+
+
+torch.profiler.profile.export_chrome_trace = frozen_export
 folder.snapshot_download, tensor_files._SteadyFile.write, Runner.decode = slow_download, slow_write, compiling_decode
 main(["train", *ARGUMENTS, "--model.path", "someone/model"])

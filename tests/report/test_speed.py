@@ -76,10 +76,25 @@ def test_the_run_ends_with_the_setting_that_addresses_its_largest_waste(
     assert setting in said
 
 
-def test_a_long_tail_is_named(train, capsys):
-    run = train("--rollout.max-new-tokens", 400, "--data.eval")
-    assert max(line["decode_batch"] for line in run.steps) < 8
-    assert "rollout.extra_groups" in capsys.readouterr().out.splitlines()[-2]
+@pytest.mark.parametrize(
+    ("flags", "setting"),
+    [
+        ("--rollout.max-new-tokens 400", "Raise rollout.extra_groups,"),
+        ("--rollout.max-new-tokens 16384 --system.kv-pool-tokens 20000", "Raise rollout.extra_groups,"),
+        ("--rollout.max-new-tokens 400 --rollout.extra-groups 4 --rollout.max-staleness 1", "rollout.max_staleness"),
+        ("--rollout.max-new-tokens 100 --system.decode-batch 3", "system.decode_batch"),
+        ("--rollout.max-new-tokens 100 --system.kv-pool-tokens 120", "system.kv_pool_tokens"),
+    ],
+)
+def test_a_thin_decode_batch_is_put_down_to_its_cause(train, capsys, flags, setting):
+    train(*flags.split(), "--data.eval", "--system.micro-batch-tokens", 512)
+    assert setting in capsys.readouterr().out.splitlines()[-2]
+
+
+def test_a_trace_that_cannot_be_written_is_said_and_stops_nothing(train, tmp_path, capsys):
+    (tmp_path / "run" / "trace.json").mkdir(parents=True)
+    assert len(train("--run.trace-step", 2).steps) == 3
+    assert "trace could not be written" in capsys.readouterr().out
 
 
 def test_a_trace_holds_one_step_and_changes_nothing(train, unbroken, folder):
