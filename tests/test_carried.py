@@ -99,7 +99,7 @@ def whole(completions): return [10 * each("")] * len(completions)
 def test_a_run_goes_on_whole_once_a_reward_is_back_from_an_outage(train, tmp_path, monkeypatch):
     (tmp_path / "judge.py").write_text(JUDGE)
     down, generate = tmp_path / "judge.py.down", Sampler.generate
-    flags = [*CARRY.split(), *"--run.steps 10 --rollout.extra-groups 8 --rollout.max-new-tokens 200".split()]
+    flags = f"{CARRY} --run.steps 10 --rollout.extra-groups 8 --rollout.max-new-tokens 200".split()
     flags += ["--data.eval", "--reward.functions", *(f"{tmp_path}/judge.py:{name}" for name in ("each", "whole"))]
 
     def failing_from_step_5(self, *arguments):
