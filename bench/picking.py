@@ -42,8 +42,8 @@ def make_runner(cut: dict[str, float]) -> Runner:
     return runner
 
 
-def milliseconds(runner: Runner, batch: int = BATCH, keys: int = KEYS) -> float:
-    cursors = [Cursor(0, 0, row * (keys + MOST_STEPS), keys, keys + MOST_STEPS - 1, row) for row in range(batch)]
+def milliseconds(runner: Runner) -> float:
+    cursors = [Cursor(0, 0, row * (KEYS + MOST_STEPS), KEYS, KEYS + MOST_STEPS - 1, row) for row in range(BATCH)]
     times = []
     for _ in range(REPEATS):
         began = time.perf_counter()

@@ -98,9 +98,8 @@ def main() -> None:
         results[name] = result = measure(name, args, overrides)
         print(json.dumps({"case": name, "device": device, "torch": torch.__version__} | result), flush=True)
     missed = [name for name, own in results.items() if not CASES[name].bar(own, results)]
-    missed += ["math, in the share of time that the card is busy"] * (
-        results.get("math", {}).get("busy", 1) < LEAST_BUSY
-    )
+    if results.get("math", {}).get("busy", 1) < LEAST_BUSY:
+        missed.append("math, in the share of time that the card is busy")
     if missed and "H100" in device:
         sys.exit(f"These missed their bars: {', '.join(missed)}")
 

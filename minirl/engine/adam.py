@@ -1,7 +1,7 @@
 """AdamW's moments for one rank's rows: on the card or on the host, in fp32 or in 8 bits.
 
-All four go the same way. A few rows at a time are brought to the card as fp32, updated by torch's fused
-kernel, and put back. For fp32 on the card there is nothing to bring, and so all rows go at once.
+A few rows at a time are brought to the card as fp32, updated by torch's fused kernel, and put back.
+For fp32 on the card there is nothing to bring, and so all rows go at once.
 """
 
 import contextlib

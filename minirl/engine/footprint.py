@@ -110,11 +110,9 @@ class _Count:
         setup, shape, sizes = self._setup, self._setup.shapes["policy"], self._setup.sizes("policy")
         tokens = min(max(self._plan.micro_batch_tokens, setup.longest), self._plan.decode_batch * setup.longest)
         gathered = min(tokens * setup.config.rollout.group_size, self._plan.decode_batch * setup.longest)  # keys
+        prefill = tokens * (4 * shape.width + 4 * shape.mlp_width) + gathered * _kv_width(shape)
         moments: list[Bytes] = [
-            {
-                "activations": (tokens * (4 * shape.width + 4 * shape.mlp_width) + gathered * _kv_width(shape))
-                * self._size
-            },
+            {"activations": prefill * self._size},
             {"buffers": self._pool_tensor() + 16 * self._plan.kv_pool_tokens},
             {"buffers": (2 * sizes.root + 3 * sizes.block) * self._size},
         ]

@@ -47,10 +47,8 @@ def _thin_batch(totals: Totals, setup: Setup, plan: Plan) -> _Waste:
     """Against a batch that held all of a rank's share of a step, throughout."""
     rollout = setup.config.rollout
     share = rollout.prompts_per_step * rollout.group_size / setup.machine.ranks
-    batch, full = (
-        totals["decode_rows"] / (totals["decode_steps"] or 1),
-        min(share, MOST_DECODE_BATCH[setup.machine.device]),
-    )
+    full = min(share, MOST_DECODE_BATCH[setup.machine.device])
+    batch = totals["decode_rows"] / (totals["decode_steps"] or 1)
     held_back = {limit: totals[f"held_back_by_{limit}"] for limit in ("decode_batch", "kv_pool_tokens")}
     limit = max(held_back, key=lambda limit: held_back[limit])
     if sum(held_back.values()) > totals["decode_steps"] / 3:
