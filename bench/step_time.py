@@ -27,7 +27,8 @@ class Case(NamedTuple):
     workload: str
     flags: tuple[str, ...] = ()
     bar: Callable[[Result, dict[str, Result]], bool] = lambda own, earlier: True
-    warm_up: int = 1
+    cycle: int = 1
+    """Steps that differ by design, and count as one: in the warm-up, and by their mean."""
 
 
 def times_math(factor: float) -> Callable[[Result, dict[str, Result]], bool]:
@@ -45,7 +46,12 @@ CASES = {
             own["tokens_per_second"] >= 1.2 * TRL_SFT_TOKENS_PER_SECOND and own["peak_gib"] < TRL_SFT_GIB
         ),
     ),
-    "carried": Case("math", ("--rollout.extra-groups=48",), lambda own, _: own["tokens_per_second"] >= 25_000, 3),
+    "carried": Case(
+        "math",
+        ("--rollout.extra-groups=96", "--rollout.max-staleness=3", "--system.kv-pool-tokens=400000"),
+        lambda own, _: own["tokens_per_second"] >= 25_000,
+        cycle=4,
+    ),
     "math-ppo": Case("math", bar=times_math(2)),
     "math-slow-reward": Case(
         "math", (f"--reward.functions={BENCH / 'reward.py'}:slow_parity", "--reward.workers=8"), times_math(1.1)
@@ -54,9 +60,13 @@ CASES = {
 }
 
 
+def mean_of(key: str, steps: list[dict[str, float]]) -> float:
+    return statistics.fmean(step[key] for step in steps if key in step)
+
+
 def measure(name: str, args: argparse.Namespace, overrides: list[str]) -> Result:
     case = CASES[name]
-    last = case.warm_up + args.steps
+    last = case.cycle * (1 + args.steps)
     flags = [
         *settings(case.workload, args.folder, steps=1000),
         *case.flags,
@@ -66,9 +76,10 @@ def measure(name: str, args: argparse.Namespace, overrides: list[str]) -> Result
     with tempfile.TemporaryDirectory() as run_dir:
         lines, launch_seconds = run([*flags, *overrides], args.ranks, Path(run_dir), last + args.trace)
         profile = summarise(Path(run_dir, "trace.json")) if args.trace else {}
-    steps = lines[case.warm_up : last]
+    steps = lines[case.cycle : last]
+    cycles = [steps[first : first + case.cycle] for first in range(0, len(steps), case.cycle)]
     timed = [key for key in steps[0] if key.endswith("seconds") or key in ("decode_batch", "mfu", "staleness")]
-    result = {key: round(statistics.median(step[key] for step in steps if key in step), 3) for key in timed}
+    result = {key: round(statistics.median(mean_of(key, cycle) for cycle in cycles), 3) for key in timed}
     tokens = sum(step.get("completion_tokens") or step["tokens"] for step in steps)
     return result | {
         "tokens": tokens // len(steps),

@@ -17,7 +17,7 @@ from minirl.engine.timing import step_seconds
 from minirl.errors import UserError
 
 _MICRO_BATCH_TOKENS = {"cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, ENOUGH_TOKENS), "cpu": (512, 1024, 2048)}
-MOST_DECODE_BATCH = {"cuda": 512, "cpu": 64}
+MOST_DECODE_BATCH = {"cuda": 1024, "cpu": 64}
 _EVALUATION_BATCH = 64
 _YOUNG_TOKENS = 1024  # however high the limit, a batch is wide enough to fill the pool with completions this long
 _POOL_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the sequences that could run at once

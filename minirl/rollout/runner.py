@@ -156,5 +156,5 @@ def _graph_sizes(batch: int) -> list[int]:
     """8, 16, 24, 32, 48, 64, 80, ...: close enough together that little of a batch is padding."""
     sizes = [8]
     while sizes[-1] < batch:
-        sizes.append(sizes[-1] + (8 if sizes[-1] < 32 else 16 if sizes[-1] < 128 else 32))
+        sizes.append(sizes[-1] + 8 * 2 ** sum(sizes[-1] >= edge for edge in (32, 128, 512)))
     return sizes
