@@ -65,6 +65,8 @@ def unused_settings(config: Config) -> list[str]:
         ("optim.mini_batches", "optim.ppo_epochs", "data.max_prompt_tokens", "data.long_prompts"): not supervised,
         ("run.log_samples", "system.decode_batch", "system.kv_pool_tokens", "system.sampler_memory"): not supervised,
         ("system.frozen_models",): any(role not in UPDATE_PHASES for role in model_settings(config)),
+        ("environment.function",): not supervised,
+        ("environment.max_", "environment.timeout_seconds"): config.environment.is_set and not supervised,
         ("data.max_tokens", "data.tokens_per_step"): supervised,
         ("critic.", "loss.gae_lambda"): loss.advantage == "gae",
         ("loss.gamma",): loss.advantage in ("gae", "whitened_return"),

@@ -1,6 +1,7 @@
 """Refuses settings that cannot work, as far as they alone tell."""
 
 import math
+from collections.abc import Collection
 
 from minirl.algorithms import GROUP_ADVANTAGES, is_supervised, model_settings
 from minirl.config import Config, flatten
@@ -17,6 +18,11 @@ _LEAST = {
     "reward.weights": -math.inf,
     "reward.model_weight": -math.inf,
     "reward.workers": 1,
+    "reward.concurrency": 1,
+    "environment.max_turns": 1,
+    "environment.max_observation_characters": 1,
+    "environment.workers": 1,
+    "environment.concurrency": 1,
     "loss.kl_horizon": 1,
     "optim.mini_batches": 1,
     "optim.ppo_epochs": 1,
@@ -24,14 +30,15 @@ _LEAST = {
     "system.decode_batch": 1,
     "system.kv_pool_tokens": 1,
 }
+PAIRS = ("data.columns", "data.template_options", "reward.arguments")  # whose entries are NAME=VALUE
 Rule = tuple[str, bool, str]  # a setting, whether it is acceptable, and what it must be
 
 
-def check(config: Config, reads_data: bool) -> None:
-    """A plan or a trial reads no data, and calls no reward function."""
+def check(config: Config, needed: Collection[str]) -> None:
+    """`needed` are the settings that the command cannot do without. A plan needs no data, and no reward."""
     settings = flatten(config)
-    for name in ("model.path", "data.train")[: 1 + reads_data]:
-        if not settings[name]:
+    for name in ("model.path", "data.train"):
+        if name in needed and not settings[name]:
             raise UserError(f"{name} is not set. Give --{name}, or a recipe first, such as quickstart.")
     rules: list[Rule] = []
     for name, value in settings.items():
@@ -39,7 +46,8 @@ def check(config: Config, reads_data: bool) -> None:
         for number in value if isinstance(value, tuple) else [value]:
             if not isinstance(number, str):
                 rules += [(name, abs(number) < math.inf, "finite"), (name, number >= least, f"at least {least}")]
-    for name, holds, rule in rules + _rules(config) + ([] if is_supervised(config) else _rl_rules(config, reads_data)):
+    rules += _rules(config) + ([] if is_supervised(config) else _rl_rules(config, "reward.functions" in needed))
+    for name, holds, rule in rules:
         if not holds:
             raise UserError(
                 f"{name} is {'not set' if settings[name] in ('', ()) else settings[name]}, but must be {rule}."
@@ -63,8 +71,13 @@ def doubts(config: Config) -> list[str]:
 
 
 def _rules(config: Config) -> list[Rule]:
-    data, run = config.data, config.run
+    data, run, environment, settings = config.data, config.run, config.environment, flatten(config)
     return [
+        *((name, all(entry.find("=") > 0 for entry in settings[name]), "NAME=VALUE for each") for name in PAIRS),
+        ("data.weights", len(data.weights) in (0, len(data.train)), "one for each source in data.train"),
+        ("data.weights", not data.weights or max(data.weights) > 0, "above 0 for some source"),
+        ("environment.tools", not (environment.tools and environment.function), "empty if environment.function is set"),
+        ("environment.timeout_seconds", 0 < environment.timeout_seconds <= 1e6, "above 0 and at most 1,000,000"),
         ("data.eval_fraction", data.eval_fraction < 1, "below 1"),
         ("data.eval_fraction", not (data.eval and data.eval_fraction), "0 when data.eval is set"),
         ("optim.betas", max(config.optim.betas) < 1, "below 1"),
@@ -77,11 +90,12 @@ def _rules(config: Config) -> list[Rule]:
     ]
 
 
-def _rl_rules(config: Config, reads_data: bool) -> list[Rule]:
+def _rl_rules(config: Config, needs_rewards: bool) -> list[Rule]:
     rollout, reward, loss, models = config.rollout, config.reward, config.loss, model_settings(config)
-    rewarded, grouped = bool(reward.functions or reward.model) or not reads_data, rollout.group_size >= 2
+    rewarded = bool(reward.functions or reward.model or config.environment.function) or not needs_rewards
+    grouped = rollout.group_size >= 2
     return [
-        ("reward.functions", rewarded or "teacher" in models, "set, unless reward.model is"),
+        ("reward.functions", rewarded or "teacher" in models, "set, unless reward.model or environment.function is"),
         ("model.teacher", "teacher" not in models or bool(config.model.teacher), "the model to distil from"),
         ("critic.path", "critic" not in models or bool(config.critic.path), "policy, reward_model or a path"),
         (

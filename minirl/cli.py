@@ -16,6 +16,7 @@ import tyro
 
 from minirl import recipe
 from minirl.algorithms import is_supervised
+from minirl.config import Config
 from minirl.engine.launcher import Launcher
 from minirl.errors import SharedError, Stopped, UserError, suggest
 from minirl.report.console import say
@@ -23,13 +24,21 @@ from minirl.report.console import say
 _USAGE = """\
 usage: minirl train [RECIPE] [--section.key VALUE ...]
        minirl plan [RECIPE] [--section.key VALUE ...] --gpus N --gpu-memory-gib G [--json]
+       minirl preview [RECIPE] [--section.key VALUE ...] [--rows N]
+       minirl score FILE [RECIPE] [--section.key VALUE ...]
        minirl export RUN_DIR [--step N] [--output FOLDER] [--dtype DTYPE]
 
 Each command has a --help. For several ranks: torchrun --nproc-per-node N -m minirl train"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands: dict[str, Callable[[list[str]], None]] = {"train": _train, "plan": _plan, "export": _export}
+    commands: dict[str, Callable[[list[str]], None]] = {
+        "train": _train,
+        "plan": _plan,
+        "preview": _preview,
+        "score": _score,
+        "export": _export,
+    }
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
@@ -41,6 +50,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except UserError as error:
         say(f"error: {error}", sys.stderr)
         sys.exit(1)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -115,12 +127,7 @@ def _plan(arguments: list[str]) -> None:
         "--host-memory-gib", type=_positive(float), default=math.inf, metavar="G", help="of a node (default: enough)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    cards, settings = parser.parse_known_args(arguments)
-    own = [f"--{name.replace('_', '-')}" for name in vars(cards)]
-    for flag in (word.partition("=")[0] for word in settings if word.startswith("--")):
-        if "." not in flag and flag != "--algorithm":
-            raise UserError(f"There is no flag {flag}. {suggest(flag, own)}")
-    config = recipe.parse(settings, "plan")
+    cards, config = _parse(parser, arguments, "plan")
 
     from minirl.engine import planner
     from minirl.engine.plan import Machine, Setup
@@ -133,6 +140,50 @@ def _plan(arguments: list[str]) -> None:
     say(json.dumps(plans.as_json(setup, plan)) if cards.json else plans.whole(setup, plan))
     if not planner.fits(setup, plan):
         sys.exit(1)
+
+
+def _preview(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "minirl preview [RECIPE] [--section.key VALUE ...]",
+        description="Show the first rows as the model will see them, and check all. It needs no weights and no GPU.",
+        epilog="The recipe and the settings are those of minirl train.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--rows", type=_positive(int), default=3, metavar="N", help="how many to show (default: 3)")
+    own, config = _parse(parser, arguments, "preview")
+
+    from minirl.preview import preview
+
+    preview(config, own.rows)
+
+
+def _score(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "minirl score FILE [RECIPE] [--section.key VALUE ...]",
+        description="Print a JSON line with the reward of each row's `completion`. It needs no weights and no GPU.",
+        epilog="The recipe and the settings are those of minirl train. It exits with 1 if a function fails on a row.",
+        allow_abbrev=False,
+    )
+    if not arguments or arguments[0].startswith("-"):
+        parser.parse_known_args(arguments)  # for --help
+        raise UserError("Give the file first: minirl score FILE [RECIPE] [--section.key VALUE ...]")
+    if len(arguments) == 1:
+        raise UserError("Give the rewards too: a recipe after the file, or --reward.functions.")
+    _, config = _parse(parser, arguments[1:], "score")
+
+    from minirl.score import score
+
+    score(arguments[0], config)
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: list[str], command: str) -> tuple[argparse.Namespace, Config]:
+    """A command's own flags, and the run's settings."""
+    own, settings = parser.parse_known_args(arguments)
+    for flag in (word.partition("=")[0] for word in settings if word.startswith("--")):
+        if "." not in flag and flag != "--algorithm":
+            names = [f"--{name.replace('_', '-')}" for name in vars(own)]
+            raise UserError(f"There is no flag {flag}. {suggest(flag, [*names, '--section.key'])}")
+    return own, recipe.parse(settings, command)
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:

@@ -15,7 +15,16 @@ from typing import Any, Literal, get_args
 import torch
 
 Account = Literal[
-    "refresh", "prefill", "decode", "reward_wait", "rank_wait", "scoring", "backward", "optimizer", "other"
+    "refresh",
+    "prefill",
+    "decode",
+    "reward_wait",
+    "environment_wait",
+    "rank_wait",
+    "scoring",
+    "backward",
+    "optimizer",
+    "other",
 ]
 
 

@@ -4,7 +4,7 @@ It goes in rounds. In a round each rank works alone, and then all exchange what 
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from minirl.algorithms import Role
@@ -37,8 +37,9 @@ class Harvest:
 
 class Collector:
     def __init__(self, job: Job[Prompts], models: dict[Role, ShardedModel], ranks: Ranks) -> None:
-        assert job.rewards
-        self.rewards, self._job, self._models, self._ranks = job.rewards, job, models, ranks
+        assert job.functions
+        self._job, self._functions, self._models, self._ranks = job, job.functions, models, ranks
+        self.rewards = job.functions.rewards
         plan, policy = job.plan, models["policy"]
         capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens)
         with progress.shown_by(computing()):
@@ -67,13 +68,15 @@ class Collector:
         config, run, wanted = self._job.config.rollout, self._job.config.run, self._job.config.rollout.prompts_per_step
         in_flight = wanted + min(config.extra_groups, wanted * (run.steps - step))  # the last step leaves none behind
         episodes, sampled = [episode.copy() for episode in carried], list[Episode]()
-        prompts = self._job.train.draw((group[0].group for group in by_group(carried)), run.seed)
+        prompts: dict[int, Prompt] = {}
+        self._functions.arguments.step = step - 1
         for _ in range(1 + config.extra_rounds):
-            progress.enter("rollout", step)
             taken = drawn - len(by_group(episodes))
-            new = self._job.train.draw(range(drawn, taken + in_flight), run.seed)
-            prompts, drawn = prompts | new, drawn + len(new)
-            finished, episodes = self._round(episodes + self._begin(new, config.group_size, "train"), prompts, taken)
+            new = range(drawn, max(drawn, taken + in_flight))
+            prompts |= self._draw(step, {*new, *(episode.group for episode in episodes)} - prompts.keys())
+            episodes += self._begin({group: prompts[group] for group in new}, config.group_size, "train")
+            progress.enter("rollout", step)
+            (finished, episodes), drawn = self._round(episodes, prompts, taken), new.stop
             sampled += self._with_model_scores(finished)
             self.rewards.check_some_worked(sampled)
             groups = sorted(by_group(sampled), key=_rewards_differ, reverse=True)[:wanted]
@@ -86,8 +89,13 @@ class Collector:
 
     def for_evaluation(self, step: int) -> list[Episode]:
         progress.enter("evaluation", step)
-        prompts = dict(enumerate(self._job.held_out.kept))
+        prompts, self._functions.arguments.step = dict(enumerate(self._job.held_out.sample)), step
         return self._with_model_scores(self._finish_all(self._begin(prompts, 1, "eval", step), prompts))
+
+    def _draw(self, step: int, groups: Iterable[int]) -> dict[int, Prompt]:
+        progress.enter("data", step)
+        with self._ranks.together():
+            return self._job.train.draw(sorted(groups), self._job.config.run.seed)
 
     def _begin(self, prompts: Mapping[int, Prompt], group_size: int, *stream: object) -> list[Episode]:
         return [
@@ -117,7 +125,10 @@ class Collector:
 
     def _sample(self, own: list[Episode], prompts: Mapping[int, Prompt], enough: Callable[[], bool]) -> None:
         with self._ranks.together(phase_after="exchange"), clock.charge("decode"):
-            self.rewards.score(own, self._sampler.generate(own, enough), prompts)
+            if environment := self._functions.environment:
+                self.rewards.score(own, environment.converse(self._sampler, own, prompts, enough), prompts)
+            else:
+                self.rewards.score(own, self._sampler.generate(own, enough), prompts)
 
     def _with_model_scores(self, episodes: list[Episode]) -> list[Episode]:
         if self.rewards.model:

@@ -37,11 +37,23 @@ class DataConfig:
     """Where rows come from."""
 
     train: tuple[str, ...] = ()
-    """JSON Lines files. For RL a row has a `prompt`, and any columns that the rewards need."""
+    """Sources: JSON Lines, JSON, CSV, TSV or Parquet files, patterns, or OWNER/NAME[:SUBSET[:SPLIT]] on the hub."""
+    weights: tuple[float, ...] = ()
+    """Each source's share of the rows drawn. Empty joins them, so that every row counts alike."""
     eval: tuple[str, ...] = ()
-    """Held-out files of the same form."""
+    """Held-out sources."""
     eval_fraction: float = 0.0
     """In place of `eval`: the share of the training rows to hold out."""
+    columns: tuple[str, ...] = ()
+    """NAME=COLUMN gives a column another name, as in prompt=query."""
+    system: str = ""
+    """A system message for the rows that have none."""
+    instruction: str = ""
+    """Added to each row's last user message, after a blank line."""
+    template: str = ""
+    """A Jinja file to replace the model's chat template, or `none` for plain text."""
+    template_options: tuple[str, ...] = ()
+    """NAME=VALUE sets a variable of the template, as in enable_thinking=false."""
     max_prompt_tokens: int = 1024
     """The longest prompt, counted after the chat template."""
     long_prompts: Literal["drop", "refuse"] = "drop"
@@ -65,7 +77,7 @@ class RolloutConfig:
     group_size: int = 8
     """Completions for each prompt."""
     max_new_tokens: int = 1024
-    """The longest completion, its end token included."""
+    """The longest completion, with its end token, and with all its turns and observations."""
     temperature: float = 1.0
     """Divides the logits, in sampling and in training. 0 is greedy."""
     top_p: float = 1.0
@@ -85,9 +97,11 @@ class RewardConfig:
     """How completions are scored."""
 
     functions: tuple[str, ...] = ()
-    """Each is `file.py:name` or `module:name`. The reward is their weighted sum."""
+    """Each is a built-in's name, `file.py:name` or `module:name`. The reward is their weighted sum."""
     weights: tuple[float, ...] = ()
     """One for each function. Empty means 1 for all."""
+    arguments: tuple[str, ...] = ()
+    """NAME=VALUE is an argument for the functions, in each row that has no column of that name."""
     model: str = ""
     """A sequence classifier with one output, as a folder or hub name. Its score is added to the functions'."""
     model_weight: float = 1.0
@@ -96,12 +110,38 @@ class RewardConfig:
     """The time limit for one call."""
     workers: int = 4
     """Processes that run the functions, on each rank."""
+    concurrency: int = 32
+    """The most calls of async functions that are under way at once, on each rank."""
     truncation_penalty: float = 0.0
     """Taken from the reward of an episode that `max_new_tokens` cut off, and that so has no end token."""
     overlong_penalty: float = 0.0
     """Taken in full at `max_new_tokens`, and falling in a line to nothing at 80% of that length."""
     whiten: bool = False
     """Give each step's rewards mean 0 and variance 1, after the penalties and before the KL term."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentConfig:
+    """What answers the assistant's turns. With neither a function nor tools, an episode has one turn."""
+
+    function: str = ""
+    """`file.py:name` or `module:name`. It gets each turn, and gives the next messages or the end."""
+    tools: tuple[str, ...] = ()
+    """In place of that, typed functions that the model may call. With `sft`, they are only described to it."""
+    max_turns: int = 8
+    """The most turns of the assistant in an episode."""
+    max_observation_characters: int = 4000
+    """A longer message from the environment is cut there."""
+    timeout_seconds: float = 30.0
+    """The time limit for answering one turn."""
+    workers: int = 4
+    """Processes that run it, on each rank."""
+    concurrency: int = 32
+    """If it is async, the most turns that are being answered at once, on each rank."""
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.function or self.tools)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,6 +298,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    environment: EnvironmentConfig = field(default_factory=EnvironmentConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     critic: CriticConfig = field(default_factory=CriticConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)

@@ -1,6 +1,7 @@
 """Failures that the user can mend. They print as one message, with no traceback."""
 
 import difflib
+import importlib
 import signal
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -33,3 +34,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word, known, n=1, cutoff=0.7):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(known) or '(none)'}."
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{purpose} needs {error.name}, which is not installed. It comes with the extra {extra}: "
+            f"in a clone, pip install '.[{extra}]', or anywhere, pip install {module.partition('.')[0]}."
+        ) from None

@@ -1,6 +1,7 @@
 """Small jobs on files, with errors that a user can act on."""
 
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -26,10 +27,13 @@ def unused_name(path: Path) -> Path:
 
 
 def read_text(path: Path) -> str:
+    with disk_errors(f"Cannot read {path}"):
+        return decode(path.read_bytes(), path)
+
+
+def decode(content: bytes, path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None

@@ -4,19 +4,17 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 
 from minirl import memory, trial
 from minirl.algorithms import UPDATE_PHASES, Role
-from minirl.config import Config, DataConfig, flatten, override
-from minirl.data.examples import Examples
+from minirl.config import Config, flatten, override
 from minirl.data.prompts import Prompts
-from minirl.data.rows import Row, hold_out, read_files
 from minirl.data.tokenizer import Tokenizer
 from minirl.engine import planner, schedule
 from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
@@ -25,6 +23,7 @@ from minirl.engine.claim import claim
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
 from minirl.errors import UserError
+from minirl.inputs import Data, Functions, read_data, start_functions
 from minirl.model.compiling import portable_kernels
 from minirl.model.folder import Description, Weights
 from minirl.progress import computing, progress
@@ -33,11 +32,7 @@ from minirl.report.console import say
 from minirl.report.introduction import introduction
 from minirl.report.run_folder import RunFolder
 from minirl.rollout.reward_model import RewardModel
-from minirl.rollout.rewards import Rewards
 from minirl.sources import Source, find_sources
-
-Data = TypeVar("Data", Prompts, Examples)
-Loader = Callable[[list[Row], Tokenizer, DataConfig], Data]
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,7 @@ class Job(Generic[Data]):
     train: Data
     held_out: Data
     data_hash: int
-    rewards: Rewards | None
+    functions: Functions | None
     setup: Setup
     plan: Plan
     folder: RunFolder
@@ -69,8 +64,8 @@ class Job(Generic[Data]):
 
 
 @contextlib.contextmanager
-def open_job(config: Config, ranks: Ranks, load: Loader[Data]) -> Iterator[Job[Data] | None]:
-    """Holds the run folder and the reward workers. Gives None if the run has already finished."""
+def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
+    """Holds the run folder and the functions' workers. Gives None if the run has already finished."""
     ranks.require_same(flatten(config))
     if not config.run.trial_steps and _has_finished(config, ranks):
         yield None
@@ -80,7 +75,7 @@ def open_job(config: Config, ranks: Ranks, load: Loader[Data]) -> Iterator[Job[D
             if config.run.trial_steps:
                 with ranks.together():
                     config = stack.enter_context(trial.stand_ins(config))
-            job = _read_inputs(config, load, RunFolder(Path(config.run.dir)), ranks, stack)
+            job = _read_inputs(config, RunFolder(Path(config.run.dir)), ranks, stack)
             if not config.run.trial_steps:
                 stack.enter_context(claim(job.folder, ranks))
                 job = replace(job, resumed=newest_whole(CheckpointFolder(job.folder.checkpoints), ranks))
@@ -109,24 +104,22 @@ def _has_finished(config: Config, ranks: Ranks) -> bool:
     return True
 
 
-def _read_inputs(
-    config: Config, load: Loader[Data], folder: RunFolder, ranks: Ranks, stack: contextlib.ExitStack
-) -> Job[Data]:
+def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: contextlib.ExitStack) -> Job[Any]:
     watched = ranks.is_first and sys.stderr.isatty()
     with ranks.together():
         ranks.check_devices()
         ranks.shards(config.system.sharding)  # refuses nodes that cannot be sharded so
         sources = find_sources(config, watched)
-        policy, rewards, step_tokens = sources["policy"], None, 0
-        train, held_out = _read_data(config, load, policy)
+        policy, functions, step_tokens = sources["policy"], None, 0
+        train: Any
+        train, held_out = read_data(config, policy.tokenizer)
         end_ids = list(policy.tokenizer.end_ids)
-        if isinstance(train, Prompts):
-            steps_per_epoch = len(train.kept) / config.rollout.prompts_per_step
-            rewards = _start_rewards(config, sources, train, held_out)
-            stack.callback(rewards.close)
+        if isinstance(held_out, Prompts):
+            steps_per_epoch = len(train) / config.rollout.prompts_per_step
+            functions = start_functions(config, train, held_out, _reward_model(config, sources), stack)
         else:
             steps_per_epoch, step_tokens = train.steps_per_epoch, train.most_step_tokens
-            end_ids += sorted(train.end_ids - set(end_ids))
+            end_ids += sorted({token for example in train.sample for token in example.end_ids} - set(end_ids))
     if config.run.epochs:
         config = override(config, {"run.steps": math.ceil(round(config.run.epochs * steps_per_epoch, 9))})
 
@@ -139,7 +132,7 @@ def _read_inputs(
         "the largest step": step_tokens,
     }
     facts |= {f"the {role}'s {name}": value for role in shapes for name, value in asdict(shapes[role]).items()}
-    sizes = [len(data.kept) for data in (train, held_out)]
+    sizes = [len(train), len(held_out)]
     ranks.require_same(facts | {"the rows kept": sizes, "torch": str(torch.__version__)})
 
     with ranks.together():
@@ -148,35 +141,16 @@ def _read_inputs(
         weights = {role: source.weights(watched) for role, source in sources.items() if not config.run.trial_steps}
     ranks.require_same(asdict(plan))
     dtype = getattr(torch, plan.dtype if config.run.export_dtype == "auto" else config.run.export_dtype)
-    description = Description(policy.folder, policy.config_changes(), end_ids, dtype)
-    return Job(config, sources, weights, description, train, held_out, data_hash, rewards, setup, plan, folder)
+    description = Description(
+        policy.folder, policy.config_changes(), end_ids, dtype, policy.tokenizer.replaced_template
+    )
+    return Job(config, sources, weights, description, train, held_out, data_hash, functions, setup, plan, folder)
 
 
-def _read_data(config: Config, load: Loader[Data], policy: Source) -> tuple[Data, Data]:
-    def read(setting: str, rows: list[Row]) -> Data:
-        data = load(rows, policy.tokenizer, config.data)
-        if rows and not data.kept:
-            raise UserError(f"No row of {setting} is left: {'; '.join(data.notes)}.")
-        if len(policy.token_ids) < len(policy.tokenizer.vocabulary):
-            for item in data.kept:
-                if item.highest_id >= (size := policy.shape.vocabulary):
-                    raise item.row.error(
-                        f"it has the token id {item.highest_id}, but the model's vocab_size is {size}."
-                    )
-        return data
-
-    train, held_out = hold_out(read_files(config.data.train), config.data.eval_fraction, config.run.seed)
-    if held_out:
-        return read("data.train", train), read("data.eval_fraction", held_out)
-    return read("data.train", train), read("data.eval", read_files(config.data.eval))
-
-
-def _start_rewards(config: Config, sources: dict[Role, Source], train: Prompts, held_out: Prompts) -> Rewards:
-    tokenizer, model = sources["policy"].tokenizer, None
-    if source := sources.get("reward_model"):
-        model = RewardModel(source.shape, source.tokenizer, tokenizer, config.reward.model_weight)
-        model.check(train.kept + held_out.kept)
-    return Rewards(config.reward, tokenizer, [train.kept, held_out.kept], model)
+def _reward_model(config: Config, sources: dict[Role, Source]) -> RewardModel | None:
+    if not (source := sources.get("reward_model")):
+        return None
+    return RewardModel(source.shape, source.tokenizer, sources["policy"].tokenizer, config.reward.model_weight)
 
 
 def _begin(job: Job[Data]) -> None:
@@ -200,7 +174,7 @@ def _begin(job: Job[Data]) -> None:
                 f"The weights at {setting} have changed since the run in {folder.path} began, and it still scores "
                 "with them. Put them back, or give another --run.dir."
             )
-    warnings = list(job.rewards.warnings) if job.rewards else []
+    warnings = job.functions.warnings if job.functions else []
     for role, source in job.sources.items():
         if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
             warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")

@@ -17,14 +17,21 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import tyro
 
 from minirl.algorithms import defaults
-from minirl.checks import check
+from minirl.checks import PAIRS, check
 from minirl.config import Config, dotted, flatten, override
+from minirl.data.tables import is_hub_name
 from minirl.errors import UserError, suggest
 from minirl.files import read_text
 
 _PACKAGE = Path(__file__).parent
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 _TYPE_WORDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false"}
+_NEEDED = {
+    "train": ("model.path", "data.train", "reward.functions"),
+    "plan": ("model.path",),
+    "preview": ("model.path", "data.train"),
+    "score": (),
+}
 _CONSTRUCTORS = tyro.constructors.ConstructorRegistry()
 Settings = dict[str, Any]  # by dotted name
 
@@ -43,7 +50,7 @@ def parse(arguments: Sequence[str], command: str = "train") -> Config:
         written.pop("run.epochs", None)
     config = _fill_in(written | given)
     config = override(config, {"run.dir": config.run.dir or os.path.realpath(f"runs/{name}")})
-    check(config, reads_data=command != "plan" and not config.run.trial_steps)
+    check(config, _NEEDED["plan" if command == "train" and config.run.trial_steps else command])
     return config
 
 
@@ -90,11 +97,18 @@ def _read_settings(path: Path) -> Settings:
     for name, value in dotted(tree).items():
         if name not in types:
             raise UserError(f"{path}: {_unknown(name)}")
+        if name in PAIRS and isinstance(value, dict):
+            value = [f"{key}={_spelled(inner, name)}" for key, inner in value.items()]
         try:
             settings[name] = _convert(value, types[name])
         except TypeError:
             raise UserError(f"{path}: {name} is {value!r}, but must be {_describe(types[name])}.") from None
     return settings
+
+
+def _spelled(value: Any, setting: str) -> str:
+    """A value in a table, as it would follow NAME= in a flag."""
+    return str(value) if setting == "data.columns" else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _unknown(name: str) -> str:
@@ -182,6 +196,12 @@ def _anchor(settings: Settings, base: Path) -> Settings:
         is_folder = path.startswith((".", "~")) or os.path.exists(base / path)  # or else a hub name
         return absolute(path) if is_folder else path
 
+    def source(path: str) -> str:
+        if is_hub_name(path) and not os.path.exists(base / path.partition("/")[0]):
+            return path
+        folder, name = os.path.split(base / os.path.expanduser(path))
+        return os.path.join(os.path.realpath(folder), name)  # a link's own name has the suffix
+
     def each(anchor: Callable[[str], str]) -> Callable[[Sequence[str]], tuple[str, ...]]:
         return lambda values: tuple(map(anchor, values))
 
@@ -190,8 +210,11 @@ def _anchor(settings: Settings, base: Path) -> Settings:
         "model.teacher": model,
         "reward.model": model,
         "critic.path": lambda path: path if path in ("policy", "reward_model") else model(path),
-        "data.train": each(absolute),
-        "data.eval": each(absolute),
+        "data.train": each(source),
+        "data.eval": each(source),
+        "data.template": lambda path: path if path == "none" else absolute(path),
+        "environment.function": function,
+        "environment.tools": each(function),
         "reward.functions": each(function),
         "run.dir": absolute,
     }

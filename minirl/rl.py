@@ -8,7 +8,7 @@ all of them hold the same data, and so they issue the same collectives.
 from minirl.algorithms import Role
 from minirl.collector import Collector
 from minirl.config import Config, override
-from minirl.data.prompts import Prompts, load_prompts
+from minirl.data.prompts import Prompts
 from minirl.engine.learner import score
 from minirl.engine.ranks import Ranks
 from minirl.job import Job, open_job
@@ -23,7 +23,7 @@ _LOSSES: dict[Role, type[PolicyLoss | ValueLoss]] = {"policy": PolicyLoss, "crit
 
 
 def train(config: Config, ranks: Ranks) -> None:
-    with open_job(config, ranks, load_prompts) as job:
+    with open_job(config, ranks) as job:
         if job:
             _loop(job, ranks)
 

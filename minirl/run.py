@@ -132,7 +132,7 @@ class Run:
             return step == run.steps or (every > 0 and step % every == 0)
 
         evaluated = any(name.startswith("eval_") for name in metrics)  # as in a step that was resumed
-        if evaluates := bool(self._job.held_out.kept) and (step == 0 or due(run.eval_every)) and not evaluated:
+        if evaluates := bool(self._job.held_out) and (step == 0 or due(run.eval_every)) and not evaluated:
             progress.enter("evaluation", step)
             metrics |= {f"eval_{name}": value for name, value in evaluate(step).items()}
         progress.enter("report")

@@ -57,6 +57,11 @@ def find_shapes(config: Config, show_progress: bool) -> dict[Role, Architecture]
     return shapes
 
 
+def find_tokenizer(config: Config) -> Tokenizer:
+    """The policy's, for a command that needs no more of the model."""
+    return Tokenizer(locate("model.path", config.model.path, DESCRIPTION_FILES, show_progress=False))
+
+
 def find_sources(config: Config, show_progress: bool) -> dict[Role, Source]:
     @functools.cache
     def read(setting: str) -> Source:

@@ -1,7 +1,7 @@
 """The loop for SFT and reward models. All ranks hold the data, so there is nothing to exchange."""
 
 from minirl.config import Config
-from minirl.data.examples import Examples, as_episodes, load_conversations, load_pairs
+from minirl.data.examples import Examples, as_episodes
 from minirl.engine.ranks import Ranks
 from minirl.job import Job, open_job
 from minirl.objectives.updates import LikelihoodLoss, PreferenceLoss
@@ -9,12 +9,11 @@ from minirl.progress import progress
 from minirl.report.reporter import Metrics
 from minirl.run import Run
 
-_LOADERS = {"sft": load_conversations, "reward_model": load_pairs}
 _OBJECTIVES: dict[str, type[LikelihoodLoss | PreferenceLoss]] = {"sft": LikelihoodLoss, "reward_model": PreferenceLoss}
 
 
 def train(config: Config, ranks: Ranks) -> None:
-    with open_job(config, ranks, _LOADERS[config.algorithm]) as job:
+    with open_job(config, ranks) as job:
         if job:
             _loop(job, ranks)
 
@@ -25,12 +24,13 @@ def _loop(job: Job[Examples], ranks: Ranks) -> None:
 
     def take_step(step: int, previous: Metrics) -> Metrics:
         progress.enter("data", step)
-        examples = job.train.for_step(step, job.config.run.seed)
+        with ranks.together():
+            examples = job.train.for_step(step, job.config.run.seed)
         measured = learner.learn([objective(as_episodes(examples))], step)
         counts = {"tokens": sum(example.tokens for example in examples), "epoch": step / job.train.steps_per_epoch}
         return measured | counts
 
     def evaluate(step: int) -> Metrics:
-        return learner.evaluate(objective(as_episodes(job.held_out.kept)))
+        return learner.evaluate(objective(as_episodes(job.held_out.sample)))
 
     run.go(take_step, evaluate)

@@ -21,6 +21,7 @@ from minirl.model.folder import locate
 from minirl.sources import find_shapes
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+_ABOUT_REAL_ROWS = ("weights", "eval_fraction", "columns", "system", "instruction", "template", "template_options")
 _REWARD = "def reward(completion, completion_ids):\n    return sum(completion_ids) % 1000 / 1000\n"
 
 
@@ -39,10 +40,13 @@ def stand_ins(config: Config) -> Iterator[Config]:
         (folder / "train.jsonl").write_text("".join(rows))
         (folder / "eval.jsonl").write_text(rows[0])
         (folder / "reward.py").write_text(_REWARD)
+        blank = flatten(Config())
+        changes |= {f"data.{key}": blank[f"data.{key}"] for key in _ABOUT_REAL_ROWS}
         changes |= {
             "data.train": (f"{folder}/train.jsonl",),
             "data.eval": (f"{folder}/eval.jsonl",) * config.data.holds_out,
-            "data.eval_fraction": 0.0,
+            "environment.function": "",
+            "environment.tools": (),
             "reward.functions": (f"{folder}/reward.py:reward",) * (not is_supervised(config)),
             "reward.weights": (),
             "loss.truncated": "keep",

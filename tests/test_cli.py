@@ -34,7 +34,7 @@ def refusal(train, monkeypatch, capsys):
         ("--optim.learning-rate 1", "no setting optim.learning_rate"),
         ("--run.steps many", "many"),
         ("--data.train absent.jsonl", "absent.jsonl: No such file"),
-        ("--data.eval reward.py", "reward.py, line 2: not valid JSON"),
+        ("--data.eval reward.py", "reward.py is not JSON"),
         (
             "--data.max-prompt-tokens 2",
             "No row of data.train is left: dropped 10 longer than data.max_prompt_tokens = 2",
@@ -55,7 +55,7 @@ def refusal(train, monkeypatch, capsys):
         ("--loss.kl-target 0.1", "unless loss.kl_coef"),
         ("--data.eval-fraction 0.1", "0 when data.eval is set"),
         ("--data.eval --data.eval-fraction 0.99", "leaves none of the 10 rows"),
-        ("--algorithm sft", "train.jsonl, line 1: sft needs the columns"),
+        ("--algorithm sft", "train.jsonl, line 1: sft needs messages"),
         ("--algorithm reward_model", 'train.jsonl, line 1: the row has no "chosen"'),
         ("--run.dir reward.py/run", "Cannot use run.dir"),
     ],

@@ -17,5 +17,5 @@ def test_every_field_of_the_run_folder_is_explained(train, folder, tmp_path):
         tiny.supervised("reward_model", tmp_path),
     ]
     runs = [train(*flags.split(), "--run.steps", 1, name=str(number)) for number, flags in enumerate(kinds)]
-    fields = {name for run in runs for line in run.metrics + run.samples for name in line}
+    fields = {re.sub("/.*", "/NAME", name) for run in runs for line in run.metrics + run.samples for name in line}
     assert {name for name in fields if f"`{name}`" not in (tiny.ROOT / "docs/run-folder.md").read_text()} == set()

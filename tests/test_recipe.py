@@ -4,8 +4,11 @@ import runpy
 import pytest
 
 from minirl import recipe as recipes
-from minirl.data.rows import read_rows
+from minirl.config import DataConfig
+from minirl.data.mixture import open_rows
+from minirl.data.tables import is_hub_name
 from minirl.errors import UserError
+from minirl.functions.builtin import BUILT_IN
 from tests import tiny
 
 QUICKSTART = tiny.ROOT / "configs" / "quickstart"
@@ -116,8 +119,9 @@ def test_flags_win_over_the_recipe_and_the_recipe_over_the_algorithm(recipe):
 @pytest.mark.parametrize("path", sorted((tiny.ROOT / "configs").rglob("*.toml")), ids=lambda path: path.stem)
 def test_a_shipped_recipe_is_found_by_name_and_its_files_exist(path):
     config = recipes.parse([path.stem])
-    files = [*config.data.train, *config.data.eval, *(spec.rpartition(":")[0] for spec in config.reward.functions)]
-    assert all(map(os.path.isfile, files))
+    specs = [spec for spec in config.reward.functions + config.environment.tools if spec not in BUILT_IN]
+    files = [*config.data.train, *config.data.eval, *(spec.rpartition(":")[0] for spec in specs)]
+    assert all(os.path.isfile(file) or is_hub_name(file) for file in files)
 
 
 def test_no_arguments_mean_the_quickstart():
@@ -126,7 +130,7 @@ def test_no_arguments_mean_the_quickstart():
 
 def test_the_quickstarts_held_out_lists_share_no_word_with_training():
     train, held_out = (
-        {word for row in read_rows(QUICKSTART / name) for word in row.columns["words"]}
+        {word for row in open_rows([str(QUICKSTART / name)], DataConfig()) for word in row.columns["words"]}
         for name in ("train.jsonl", "eval.jsonl")
     )
     assert min(len(train), len(held_out)) > 30
@@ -148,3 +152,18 @@ def test_the_quickstarts_held_out_lists_share_no_word_with_training():
 def test_the_quickstarts_reward(reply, reward):
     function = runpy.run_path(QUICKSTART / "reward.py")["names_last_word"]
     assert function(reply, answer="king", words=["ring", "wind", "king"]) == reward
+
+
+def test_names_and_values_are_a_table_in_a_recipe_and_pairs_in_flags(recipe):
+    tables = 'columns = { prompt = "q" }, template_options = { enable_thinking = false, date = "7" }, train ='
+    recipe.write_text(recipe.read_text().replace("train =", tables))
+    flags = "--data.columns", "prompt=q", "--data.template-options", "enable_thinking=false", 'date="7"'
+    assert recipes.parse([str(recipe)]) == recipes.parse([str(recipe), *flags])
+
+
+def test_the_calculator_works_sums_out_and_runs_nothing():
+    calculate = runpy.run_path(tiny.ROOT / "configs/calculator/tools.py")["calculate"]
+    assert [calculate(text) for text in (" 1234 * -(5 + 2)", "0.1 + 0.2", "7 / 2 * 2")] == ["-8638", "0.3", "7"]
+    for text in ("len('a')", "9 ** 9", "'a' * 9", "x", "1 +" * 100 + "1"):
+        with pytest.raises(ValueError, match=r"only numbers|longer"):
+            calculate(text)

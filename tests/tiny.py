@@ -9,8 +9,10 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from minirl.data.mixture import Rows
+from minirl.data.rows import Row
 from minirl.engine.tensor_files import read_into
 from minirl.model.architecture import Architecture
 from minirl.model.folder import Weights
@@ -124,6 +126,21 @@ def error(ours, reference):
 
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def as_rows(*sources):
+    return Rows([[[Row(row, f"line {n}") for n, row in enumerate(source, 1)]] for source in sources])
+
+
+def write_byte_tokenizer(path, specials=("<s>", "<end>", "<unk>")):
+    """One token for each byte, so that any text can be read back. The first two specials begin and end a text."""
+    words = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(list(specials))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token=words[0], eos_token=words[1])
+    tokenizer.save_pretrained(path)
     return path
 
 

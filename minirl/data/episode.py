@@ -1,11 +1,12 @@
 """The record that goes from the sampler, or from the data, to the learner. Sampled text is never encoded again."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
+
+ENVIRONMENT = "environment"  # among an episode's scores and failures
 
 
 @dataclass
@@ -25,9 +26,18 @@ class Episode:
     """Summed over the sampled tokens."""
     carried_at: list[int] = field(default_factory=list)
     """Its length each time that a step ended without training on it. Older weights sampled the tokens before."""
+    turns: list[dict[str, Any]] = field(default_factory=list)
+    """With an environment, the messages that have followed the prompt."""
+    state: Any = None
+    """What the environment asked to be given with the next turn."""
     finish: Literal["stop", "length"] | None = None
+    """Whether it came to its end, or a limit on tokens or turns cut it off."""
     reward: float | None = None
     """None if a reward function failed, or if none applied."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """Each function's own, before its weight, and the numbers that it logged, by name."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """What the functions logged for the samples."""
     failures: dict[str, str] = field(default_factory=dict)
     """What went wrong, by reward function."""
     reward_model_ids: list[int] = field(default_factory=list)
@@ -42,9 +52,24 @@ class Episode:
         """In sampled tokens."""
         return self.sampled.count(True)
 
+    @property
+    def last_turn(self) -> list[int]:
+        """The tokens since the last observation."""
+        return self.completion_ids[-self.sampled[::-1].index(False) :] if False in self.sampled else self.completion_ids
+
+    @property
+    def turns_taken(self) -> int:
+        return sum(message["role"] == "assistant" for message in self.turns)
+
     def copy(self) -> "Episode":
         """One that can grow without changing this one."""
-        return Episode(**{name: copy.copy(value) for name, value in vars(self).items()})
+        fields: dict[str, Any] = {name: x.copy() if type(x) in (list, dict) else x for name, x in vars(self).items()}
+        return Episode(**fields)
+
+    def forget_scores(self) -> None:
+        """All but the environment's, which cannot be asked again."""
+        self.scores = {name: value for name, value in self.scores.items() if name == ENVIRONMENT}
+        self.failures = {name: reason for name, reason in self.failures.items() if name == ENVIRONMENT}
 
     def fail(self, scorer: str, reason: str) -> None:
         self.reward, self.failures[scorer] = None, reason

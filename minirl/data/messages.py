@@ -1,94 +1,102 @@
-"""A row's conversation, checked and rendered. Whatever is wrong with it is told with the row's place."""
+"""Messages, checked and rendered. Whatever is wrong with them is told with the row's place."""
 
+import re
 from typing import Any
 
+from minirl.config import DataConfig
 from minirl.data.rows import Row
-from minirl.data.tokenizer import Messages, Tokenizer
+from minirl.data.tokenizer import Messages, Tokenizer, Tools
 from minirl.errors import UserError
+from minirl.text import as_text, from_json
 
 ROLES = ("system", "user", "assistant", "tool")
-_SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
-_SHAPES = "messages; conversations; instruction and output; prompt and completion; or text"
+_SPEAKERS = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's names
+_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
-def messages_in(row: Row, column: str, role: str) -> Messages:
-    """A column's list of messages, in ours or ShareGPT's form. Text becomes one message from `role`."""
-    if column not in row.columns:
-        raise row.error(f'the row has no "{column}". Its columns are: {", ".join(row.columns) or "(none)"}.')
-    value = row.columns[column]
-    if not isinstance(value, str | list):
-        raise row.error(f'"{column}" is {value!r:.60}, but must be text or a list of messages.')
-    messages = [{"role": role, "content": value}] if isinstance(value, str) else list(map(_from_sharegpt, value))
+def messages_in(row: Row, column: str, role: str | None) -> Messages:
+    """A column's list of messages, in ours or ShareGPT's form. Given a `role`, text becomes one message from it."""
+    if (value := as_text(row.get(column))) is None:
+        raise row.lacks(f'the row has no "{column}"', column)
+    if isinstance(value, str) and _SPELLED_MESSAGES.match(value):  # a cell of a table can hold only text
+        if isinstance(value := from_json(value), str):
+            raise row.error(f'"{column}" looks like a list of messages, but is not JSON. Write it with json.dumps.')
+    elif isinstance(value, str) and role:
+        return [{"role": role, "content": value}]
+    if not isinstance(value, list):
+        raise row.error(f'"{column}" is {value!r:.60}, but must be {"text or " * bool(role)}a list of messages.')
+    messages = list(map(_standard, value))
     for number, message in enumerate(messages, 1):
-        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
+        if not is_message(message):
             raise row.error(f'message {number} of "{column}" needs a "role" and a "content", both text.')
     return messages
 
 
-def _from_sharegpt(message: Any) -> Any:
-    if isinstance(message, dict) and "role" not in message and isinstance(speaker := message.get("from"), str):
-        return {"role": _SPEAKERS.get(speaker, speaker), "content": message.get("value")}
-    return message
+def is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        return False
+    calls = message.get("tool_calls", [])
+    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+        return False
+    return isinstance(message.get("content"), str) or (bool(calls) and message.get("content") is None)
 
 
-def prompt_in(row: Row) -> Messages:
-    messages = messages_in(row, "prompt", "user")
-    if not any(message["content"].strip() for message in messages):
-        raise row.error('"prompt" is empty.')
-    return with_system(row, messages)
+def _standard(message: Any) -> Any:
+    if not isinstance(message, dict):
+        return message
+    # A table gives every message the fields that any has, and templates ask whether a field is there.
+    fields = {key: value for key, value in message.items() if value is not None and value != []}
+    role, content = fields.pop("from", None), fields.pop("value", None)
+    role, content = fields.get("role", role), fields.get("content", content)
+    if role == "function_call":  # LLaMA-Factory's
+        calls = parsed if isinstance(parsed := from_json(content), list) else [parsed]
+        if all(isinstance(call, dict) for call in calls):
+            return {"role": "assistant", "content": "", "tool_calls": list(map(_as_function, calls))}
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(str(part.get("text", "")) for part in content)  # OpenAI's
+    role = _SPEAKERS.get(role.lower(), role.lower()) if isinstance(role, str) else role
+    return {"role": role, "content": None} | fields | {"role": role, "content": as_text(content)}
 
 
-def conversation_in(row: Row) -> Messages | str:
-    """What an SFT row holds: messages, or plain text."""
-    if row.has("messages") or row.has("conversations"):
-        column = "messages" if row.has("messages") else "conversations"
-        if isinstance(row.columns[column], str):
-            raise row.error(f'"{column}" is text, but must be a list of messages.')
-        messages = messages_in(row, column, "user")
-    elif row.has("instruction") and row.has("output"):
-        messages = _from_alpaca(row)
-    elif row.has("prompt") and row.has("completion"):
-        messages = prompt_in(row) + messages_in(row, "completion", "assistant")
-    elif row.has("text"):
-        return row.text("text")
-    else:
-        found = ", ".join(filter(row.has, row.columns)) or "(none)"
-        raise row.error(f"sft needs the columns {_SHAPES}. This row has: {found}.")
-    return with_system(row, messages)
+def _as_function(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields if "function" in fields else {"type": "function", "function": fields}
 
 
-def _from_alpaca(row: Row) -> Messages:
-    history = row.columns.get("history") or []
-    if not isinstance(history, list) or any(
-        not isinstance(pair, list) or list(map(type, pair)) != [str, str] for pair in history
-    ):
-        raise row.error('"history" must be a list of pairs of text: a question and its answer.')
-    question = "\n\n".join(filter(None, [row.text("instruction"), row.text("input")]))
-    return [
-        {"role": role, "content": content}
-        for pair in [*history, [question, row.text("output")]]
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
+def tools_in(row: Row) -> Tools | None:
+    """A `tools` column that holds anything but descriptions is the user's own affair."""
+    tools = row.structure("tools")
+    is_described = isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+    return list(map(_as_function, tools)) if tools and is_described else None
 
 
-def with_system(row: Row, messages: Messages) -> Messages:
-    """Puts the row's `system` column first, unless the messages bring their own."""
-    if row.text("system") and not any(message["role"] == "system" for message in messages):
-        return [{"role": "system", "content": row.text("system")}, *messages]
+def with_settings(row: Row, messages: Messages, config: DataConfig) -> Messages:
+    """With a system message first, unless they bring their own, and the instruction after the last question."""
+    system = row.text("system") or config.system
+    if system and not any(message["role"] == "system" for message in messages):
+        messages = [{"role": "system", "content": system}, *messages]
+    questions = [number for number, message in enumerate(messages) if message["role"] == "user"]
+    if config.instruction and questions:
+        last, messages = questions[-1], list(messages)
+        messages[last] = messages[last] | {"content": f"{messages[last]['content']}\n\n{config.instruction}"}
     return messages
 
 
 def render(row: Row, messages: Messages, tokenizer: Tokenizer, *, finished: bool = False) -> str:
     """The conversation as the model reads it. Unless it is `finished`, the assistant's turn is opened after it."""
+    tools = tools_in(row)
     try:
-        text = tokenizer.render(messages, finished=finished)
+        text = tokenizer.render(messages, finished=finished, tools=tools)
     except UserError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
         raise row.error(f"the chat template refuses these messages: {error}") from None
-    for message in messages:  # many templates pass over a role that they do not know
-        if message["role"] not in ROLES and message["content"].strip() not in text:
-            raise row.error(f"the chat template leaves out the role {message['role']!r}. Use {', '.join(ROLES)}.")
+    for message in messages:  # many templates pass over what they do not know
+        role, content = message["role"], (message["content"] or "").strip()
+        if role not in ROLES and content not in text:
+            raise row.error(f"the chat template leaves out the role {role!r}. Use {', '.join(ROLES)}.")
+        for call in message.get("tool_calls", []):
+            if (name := str(Row(_as_function(call), row.place).get("function.name"))) not in text:
+                raise row.error(f"the chat template leaves out the call of {name}. Give another as data.template.")
     return whole_characters(row, text)
 
 

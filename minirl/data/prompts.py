@@ -1,69 +1,67 @@
-"""Rows become prompts, and each step draws its own from them.
+"""The prompts of an RL run.
 
-The order is a function of the seed and the number drawn so far, so there is no iterator whose place could be lost.
+Their order is a function of the seed and the number drawn so far, so there is no iterator whose place could be lost.
 """
 
-import functools
-import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from minirl.config import DataConfig
-from minirl.data.messages import prompt_in, render
-from minirl.data.rows import Row, shuffled
-from minirl.data.tokenizer import CHARACTERS_PER_TOKEN, Tokenizer
+import numpy as np
+
+from minirl.data.dataset import Dataset, Outcome
+from minirl.data.messages import render, with_settings
+from minirl.data.rows import Row
+from minirl.data.shapes import prompt_in
+from minirl.data.tokenizer import CHARACTERS_PER_TOKEN, Messages
 
 
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
     row: Row
+    messages: Messages = field(default_factory=list)
 
     @property
-    def highest_id(self) -> int:
-        return max(self.ids)
-
-
-@dataclass(frozen=True)
-class Prompts:
-    kept: list[Prompt]
-    notes: list[str]
-    """On rows that were dropped."""
+    def sequences(self) -> list[np.ndarray]:
+        return [np.array(self.ids)]
 
     @property
-    def longest(self) -> int:
-        return max((len(prompt.ids) for prompt in self.kept), default=0)
+    def identity(self) -> object:
+        return self.messages
 
-    def hash(self) -> int:
-        """Of the rows' text and not of their ids, because some chat templates write today's date."""
-        texts = (ascii(prompt.row.columns["prompt"]) + prompt.row.text("system") for prompt in self.kept)
-        return functools.reduce(lambda crc, text: zlib.crc32(text.encode(errors="replace"), crc), texts, 0)
 
-    def draw(self, numbers: Iterable[int], seed: int) -> dict[int, Prompt]:
+class Prompts(Dataset[Prompt]):
+    noun = "prompts"
+
+    @property
+    def limit(self) -> int:
+        return self.config.max_prompt_tokens
+
+    def prepare(self, rows: list[Row]) -> list[Outcome[Prompt]]:
+        conversations = [with_settings(row, prompt_in(row), self.config) for row in rows]
+        texts = [render(row, messages, self.tokenizer) for row, messages in zip(rows, conversations, strict=True)]
+        encoded = self.tokenizer.encode([text[: (self.limit + 1) * CHARACTERS_PER_TOKEN] for text in texts])
+        return [self._judge(Prompt(*parts)) for parts in zip(encoded, rows, conversations, strict=True)]
+
+    def _judge(self, prompt: Prompt) -> Outcome[Prompt]:
+        too_long = f"longer than data.max_prompt_tokens = {self.limit}"
+        if not prompt.ids:
+            raise prompt.row.error("the chat template turns this prompt into no tokens.")
+        if len(prompt.ids) <= self.limit:
+            return Outcome(prompt)
+        if self.config.long_prompts == "refuse":
+            raise prompt.row.error(f'the prompt is {too_long}. Raise that, or set data.long_prompts = "drop".')
+        return Outcome(None, "dropped {} " + too_long)
+
+    def draw(self, places: Iterable[int], seed: int) -> dict[int, Prompt]:
         """The prompts at these places in the run's order. Each pass over the data has an order of its own."""
-        total = len(self.kept)
-        return {n: self.kept[shuffled(total, seed, n // total)[n % total]] for n in numbers}
+        places, total = list(places), len(self)
+        found = self._items([self._order(seed, place // total)[place % total] for place in places])
+        return {place: prompt or self._stand_in(place, seed) for place, prompt in zip(places, found, strict=True)}
 
-
-def load_prompts(rows: list[Row], tokenizer: Tokenizer, config: DataConfig) -> Prompts:
-    limit = config.max_prompt_tokens
-    texts = [render(row, prompt_in(row), tokenizer) for row in rows]
-    plausible = [number for number, text in enumerate(texts) if len(text) <= limit * CHARACTERS_PER_TOKEN]
-    encoded = dict(zip(plausible, tokenizer.encode([texts[number] for number in plausible]), strict=True))
-
-    kept = []
-    for number, row in enumerate(rows):
-        ids = encoded.get(number)
-        if ids == []:
-            raise row.error("the chat template turns this prompt into no tokens.")
-        if ids and len(ids) <= limit:
-            kept.append(Prompt(ids, row))
-        elif config.long_prompts == "refuse":
-            raise row.error(
-                f"the prompt is longer than data.max_prompt_tokens = {limit}. "
-                'Raise that, or set data.long_prompts = "drop".'
-            )
-    note = f"dropped {len(rows) - len(kept)} longer than data.max_prompt_tokens = {limit}"
-    if encoded and not kept:
-        note += f"; the shortest has {min(map(len, encoded.values()))} tokens"
-    return Prompts(kept, [note] if len(kept) < len(rows) else [])
+    def _stand_in(self, place: int, seed: int) -> Prompt:
+        """For a row that turns out to be dropped. Taking the next would move all later places."""
+        generator, order = np.random.default_rng([seed, place, 4]), self._order(seed, place // len(self))
+        while not (prompt := self._items([generator.choice(order)])[0]):
+            pass
+        return prompt

@@ -1,16 +1,11 @@
-"""Rows from JSON Lines files. Each remembers where it came from, for the sake of error messages."""
+"""A row of data. It remembers where it came from, for the sake of error messages."""
 
-import functools
-import json
-from collections.abc import Iterator, Sequence
+import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from minirl.errors import UserError
-from minirl.files import read_text
+from minirl.text import as_text, from_json
 
 
 @dataclass(frozen=True)
@@ -18,54 +13,35 @@ class Row:
     columns: dict[str, Any]
     place: str
 
-    def has(self, column: str) -> bool:
-        """Tables fill a column that a row lacks with null."""
-        return self.columns.get(column) is not None
+    def get(self, name: str) -> Any:
+        """A column in any letter case, or with dots, a field within one. None if the row lacks it."""
+        found = [name] if name in self.columns else [key for key in self.columns if key.lower() == name.lower()]
+        if len(found) > 1:
+            raise self.error(f'both "{found[0]}" and "{found[1]}" could be "{name}". Choose with data.columns.')
+        if found:
+            value = self.columns[found[0]]
+            return None if isinstance(value, float) and math.isnan(value) else value  # pandas' empty cell
+        outer, dot, inner = name.partition(".")
+        return Row(fields, self.place).get(inner) if dot and isinstance(fields := self.get(outer), dict) else None
 
-    def text(self, column: str) -> str:
+    def has(self, name: str) -> bool:
+        """Tables fill a column that a row lacks with null."""
+        return self.get(name) is not None
+
+    def text(self, name: str) -> str:
         """Empty if the row lacks it."""
-        if not isinstance(value := self.columns[column] if self.has(column) else "", str):
-            raise self.error(f'"{column}" is {value!r:.60}, but must be text.')
+        if not isinstance(value := as_text(self.get(name)) if self.has(name) else "", str):
+            raise self.error(f'"{name}" is {value!r:.60}, but must be text.')
         return value
+
+    def structure(self, name: str) -> Any:
+        """A column of lists or objects, which a table may hold as JSON."""
+        return from_json(self.get(name))
+
+    def lacks(self, wanted: str, name: str) -> UserError:
+        found = ", ".join(filter(self.has, self.columns)) or "(none)"
+        remedy = f"To use another column, give --data.columns {name}=COLUMN."
+        return self.error(f"{wanted}. This row has: {found}. {remedy}")
 
     def error(self, problem: str) -> UserError:
         return UserError(f"{self.place}: {problem}")
-
-
-def read_rows(path: Path) -> Iterator[Row]:
-    # Not `splitlines`, which also breaks at characters that JSON allows inside a string.
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if not line.strip():
-            continue
-        place, rule = f"{path}, line {number}", "JSON Lines has one whole {...} object on each line."
-        try:
-            columns = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise UserError(f"{place}: not valid JSON ({cause}). {rule}") from None
-        if not isinstance(columns, dict):
-            raise UserError(f"{place}: not a JSON object. {rule}")
-        yield Row(columns, place)
-
-
-def read_files(files: Sequence[str]) -> list[Row]:
-    rows: list[Row] = []
-    for file in files:
-        if not (found := list(read_rows(Path(file)))):
-            raise UserError(f"{file} has no rows.")
-        rows += found
-    return rows
-
-
-def hold_out(rows: list[Row], fraction: float, seed: int) -> tuple[list[Row], list[Row]]:
-    """The rows to train on, and the others. Any fraction above 0 holds out at least one."""
-    count = max(1, round(fraction * len(rows))) if fraction else 0
-    if count >= len(rows):
-        raise UserError(f"data.eval_fraction = {fraction} leaves none of the {len(rows)} rows to train on.")
-    held = set(np.random.default_rng([seed, 0, 2]).choice(len(rows), count, replace=False).tolist())
-    return [row for n, row in enumerate(rows) if n not in held], [rows[n] for n in sorted(held)]
-
-
-@functools.lru_cache(maxsize=2)  # a step can span the end of a pass
-def shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(count)

@@ -1,22 +1,19 @@
 """A Hugging Face folder's tokenizer, exactly as in `tokenizer.json`, and its chat template."""
 
-import json
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-import jinja2.sandbox
 import numpy as np
 import tokenizers
 
+from minirl.config import DataConfig
+from minirl.data.template import PLAIN, compile_template
 from minirl.errors import UserError
 from minirl.files import read_json, read_text
+from minirl.text import json_pairs
 
+Tools = list[dict[str, Any]]  # as JSON schemas
 Messages = list[dict[str, Any]]
 _ENCODE_BATCH = 1024  # an encoding is many times larger than its ids
 CHARACTERS_PER_TOKEN = 256  # no real token is longer, so text beyond this many for each allowed token is not read
@@ -38,15 +35,19 @@ class Tokenizer:
         settings = optional("special_tokens_map.json") | optional("chat_template.json")
         settings |= {key: value for key, value in optional("tokenizer_config.json").items() if value is not None}
         self._core = _load_core(folder / "tokenizer.json", settings.get("added_tokens_decoder", {}))
-        self._folder, self._template = folder, _load_template(folder, settings.get("chat_template"))
-        self._special = {
+        sources = _template_sources(folder, settings.get("chat_template"))
+        self._folder, self._templates = folder, {name: compile_template(sources[name], folder) for name in sources}
+        self._tools: Tools | None = None
+        self.replaced_template = ""
+        self._variables: dict[str, Any] = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in settings.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self.vocabulary: dict[str, int] = self._core.get_vocab()
+        self.model_vocabulary: float = optional("config.json").get("vocab_size", float("inf"))
 
-        ends = [self._core.token_to_id(self._special.get("eos_token", ""))]
+        ends = [self._core.token_to_id(self._variables.get("eos_token", ""))]
         for name in ("generation_config.json", "config.json"):
             listed = optional(name).get("eos_token_id")
             ends += listed if isinstance(listed, list) else [listed]
@@ -59,17 +60,31 @@ class Tokenizer:
         # A classifier goes by config.json alone. One that is trained here gets the tokenizer's, if that has none.
         self.pad_id: int | None = optional("config.json").get("pad_token_id")
         if self.pad_id is None and not classifier:
-            self.pad_id = self._core.token_to_id(self._special.get("pad_token", ""))
+            self.pad_id = self._core.token_to_id(self._variables.get("pad_token", ""))
         probe = self._core.encode("a")
         self._opening_ids = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
 
-    def render(self, messages: Messages, *, finished: bool = False) -> str:
+    def follow(self, config: DataConfig, tools: Tools | None = None) -> None:
+        """From now on, render as the settings say, and describe these `tools`."""
+        self._variables, self._tools = self._variables | json_pairs(config.template_options), tools or None
+        if config.template == "none":
+            self._variables |= {"opening": self.text(self._opening_ids), "closing": self.text(self.end_ids[:1])}
+            self._templates = {"default": compile_template(PLAIN, "minirl")}
+        elif config.template:
+            self.replaced_template = read_text(Path(config.template))
+            if "messages" not in self.replaced_template:
+                raise UserError(f"data.template: {config.template} never uses `messages`, so it is no chat template.")
+            self._templates = {"default": compile_template(self.replaced_template, config.template)}
+
+    def render(self, messages: Messages, *, finished: bool = False, tools: Tools | None = None) -> str:
         """The conversation. Unless it is `finished`, up to the point where the assistant speaks."""
-        if self._template is None:
-            raise UserError(f"{self._folder} has no chat template. Use an instruct model, or add chat_template.jinja.")
-        return self._template.render(
-            messages=messages, add_generation_prompt=not finished, tools=None, documents=None, **self._special
-        )
+        tools = self._tools or tools
+        if not (template := self._templates.get("tool_use" if tools else "default") or self._templates.get("default")):
+            raise UserError(
+                f"{self._folder} has no chat template. Set data.template to a file with one, or to none for plain text."
+            )
+        given = {"messages": messages, "add_generation_prompt": not finished, "tools": tools}
+        return template.render({"documents": None} | self._variables | given)
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         """Adds no special token: the template has written those that it wants."""
@@ -96,7 +111,7 @@ class Tokenizer:
 
     def completion_text(self, ids: Sequence[int]) -> str:
         """Leaves out the end token and keeps other special ones, since `<think>` can be among them."""
-        return self.text(ids[:-1] if ids[-1] in self.end_ids else ids)
+        return self.text(ids[:-1] if ids and ids[-1] in self.end_ids else ids)
 
 
 def _parts(texts: list[str]) -> Iterator[list[str]]:
@@ -117,34 +132,9 @@ def _load_core(path: Path, added_tokens: dict[str, dict[str, Any]]) -> tokenizer
     return core
 
 
-def _load_template(folder: Path, source: str | list[dict[str, str]] | None) -> jinja2.Template | None:
+def _template_sources(folder: Path, source: str | list[dict[str, str]] | None) -> dict[str, str]:
     if (folder / "chat_template.jinja").exists():
         source = read_text(folder / "chat_template.jinja")
     if isinstance(source, list):
-        source = {entry["name"]: entry["template"] for entry in source}.get("default")
-    if not source:
-        return None
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-    )
-    # jinja's own `tojson` escapes for HTML and sorts keys.
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals.update(raise_exception=raise_exception, strftime_now=datetime.now().strftime)
-    try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
-        raise UserError(f"The chat template in {folder}, line {error.lineno}: {error.message}") from None
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Some templates mark the assistant's text with `{% generation %}`. The tag itself prints nothing."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+        return {entry["name"]: entry["template"] for entry in source if entry["name"] in ("default", "tool_use")}
+    return {"default": source} if source else {}

@@ -20,7 +20,7 @@ Span = tuple[int, int]  # of characters
 def render_to_learn(row: Row, messages: Messages, tokenizer: Tokenizer) -> str:
     """With the last answer whole. DeepSeek-R1's template drops even its reasoning, which is to be learned."""
     text, (*earlier, last) = render(row, messages, tokenizer, finished=True), messages
-    if all(part.strip() in text for part in re.split("</?think>", last["content"])):
+    if all(part.strip() in text for part in re.split("</?think>", last["content"] or "")):
         return text
     marked = render(row, [*earlier, last | {"content": _LAST_MARK}], tokenizer, finished=True)
     return marked.replace(_LAST_MARK, last["content"])
@@ -56,3 +56,17 @@ def mark_turns(text: str, encoding: Encoding, spans: list[Span], tokenizer: Toke
                 break
         said[first:last] = True
     return said, closers
+
+
+def observation_ids(row: Row, earlier: Messages, observation: Messages, tokenizer: Tokenizer) -> list[int]:
+    """What follows the end token of a sampled turn, up to where the assistant speaks again.
+
+    `earlier` are the messages before that turn. Only what comes after it is encoded, so no sampled id can change.
+    """
+    text = render(row, [*earlier, {"role": "assistant", "content": _MARK}, *observation], tokenizer)
+    _, found, after = text.rpartition(_MARK)
+    if not found:
+        raise row.error("the chat template leaves out the assistant's earlier turns. Give another as data.template.")
+    closed = after.lstrip().startswith(tuple(tokenizer.text([token]) for token in tokenizer.end_ids))
+    [ids] = tokenizer.encode([after.lstrip() if closed else after])
+    return ids[1:] if closed and ids[0] in tokenizer.end_ids else ids

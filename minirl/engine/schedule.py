@@ -77,6 +77,7 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
     optim, samples = setup.config.optim, setup.samples
     scores = not samples or optim.updates_per_step > 1  # whether the policy does
     rows = [
+        Collective("data", "meeting", "errors in the step's rows", 1),
         *[Collective("exchange", "meeting", "errors and stop flag, then episodes", 2)] * samples,
         *(row for role in setup.shapes if role != "policy" or scores for row in scoring(role)),
         Collective("report", "meeting", "errors in writing the logs or a checkpoint", 1),
@@ -113,12 +114,12 @@ def _issued(setup: Setup, rows: list[Collective]) -> list[Collective]:
 _LEGEND = """\
 Every collective that each of the {ranks} ranks issues, each time that it goes through a phase.
 
-An RL step is: rollout, exchange and reward_model, for each round; reference, teacher, critic; report;
+An RL step is: data, rollout, exchange and reward_model, for each round; reference, teacher, critic; report;
 policy; update and critic_update, for each mini-batch; refresh; measure; report. An SFT or reward model
 step is: data, update, measure, report. A phase named after a model is a pass of it with no gradient. An
 evaluation adds evaluation, and then the phases that it needs. A checkpoint adds save, and background on
 another thread. In fp16, an update that overflows is done again.
-Rollout, evaluation and data issue nothing. Other phases that are not listed below do not occur in this run.
+Rollout and evaluation issue nothing. Other phases that are not listed below do not occur in this run.
 
 M is the number of micro-batches in the pass, which all ranks work out alike. The root is the embeddings,
 the last norm and the head. A meeting is an all-gather of Python objects. Rows with bytes, which are

@@ -136,6 +136,8 @@ class Description:
     config_changes: dict[str, Any]
     end_ids: list[int]
     dtype: torch.dtype
+    template: str = ""
+    """The chat template that it was trained with, if that is not the source's."""
 
     def write(self, folder: Path) -> None:
         """The source's tokenizer unchanged, and its configs brought up to date."""
@@ -143,6 +145,8 @@ class Description:
         for name in DESCRIPTION_FILES:
             if (self.source / name).exists():
                 shutil.copyfile(self.source / name, folder / name)
+        if self.template:
+            (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8")
 
         config = read_json(folder / "config.json") | self.config_changes
         dtype_keys = {"dtype", "torch_dtype"} & config.keys() or {"dtype"}  # transformers 5 and 4

@@ -68,7 +68,7 @@ def set_advantages(episodes: Sequence[Episode], config: Config) -> dict[str, flo
 
 def final_rewards(episodes: Sequence[Episode], config: RewardConfig, max_new_tokens: int) -> Tensor:
     """[B]: what lands on each episode's last token. The overlong penalty is DAPO's (Yu et al., 2025)."""
-    facts = [(episode.reward, episode.finish == "length", episode.length / max_new_tokens) for episode in episodes]
+    facts = [(each.reward, each.finish == "length", len(each.completion_ids) / max_new_tokens) for each in episodes]
     rewards, cut_off, share_of_limit = torch.tensor(facts, dtype=torch.float64).unbind(dim=1)
     overlong = ((share_of_limit - _OVERLONG_FROM) / (1 - _OVERLONG_FROM)).clamp(min=0)
     rewards = rewards - config.truncation_penalty * cut_off - config.overlong_penalty * overlong

@@ -26,7 +26,7 @@ _SHOWN = {
     "eval_loss": "eval loss {:.4f}",
     "eval_accuracy": "eval accuracy {:.3f}",
 }
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _printer = ThreadPoolExecutor(1)
 _last_line: deque[Future[None]] = deque(maxlen=1)
 

@@ -31,8 +31,8 @@ class EpisodeLog:
 
     def evaluation(self, episodes: Sequence[Episode]) -> Metrics:
         self._note_failures(episodes)
-        names = "reward", "completion_length", "reward_failures", "teacher_kl"
-        return {name: value for name, value in _summarise(episodes).items() if name in names}
+        names = "reward", "completion_length", "reward_failures", "teacher_kl", "turns"
+        return {name: x for name, x in _summarise(episodes).items() if name in names or name.startswith("rewards/")}
 
     def _sample(self, step: int, episode: Episode) -> dict[str, Any]:
         return {
@@ -41,11 +41,14 @@ class EpisodeLog:
             "prompt": self._tokenizer.text(episode.prompt_ids),
             "completion": self._tokenizer.completion_text(episode.completion_ids),
             "reward": episode.reward,
+            "rewards": episode.scores,
             "advantage": episode.advantage,
             "finish": episode.finish,
             "prompt_ids": episode.prompt_ids,
             "completion_ids": episode.completion_ids,
             "logprobs": episode.logprobs,
+            **({"turns": episode.turns, "sampled": episode.sampled} if episode.turns else {}),
+            **({"extras": episode.extras} if episode.extras else {}),
         }
 
     def _note_failures(self, episodes: Sequence[Episode]) -> None:
@@ -67,11 +70,11 @@ class EpisodeLog:
             notes.append(
                 "Every episode has the same reward, so only the KL term, penalties or the critic's errors teach."
             )
-        if step == 1 and self._rewards.names and not any(episode.reward for episode in episodes):
+        if step == 1 and self._rewards.specs and not any(episode.reward for episode in episodes):
             notes.append("Every reward is 0 or missing. Check the functions against what they were given:")
             brief = reprlib.Repr()
             brief.maxstring, brief.maxlist = 2000, 12
-            for function, name in enumerate(self._rewards.names):
+            for function, name in enumerate(self._rewards.specs):
                 arguments = self._rewards.arguments(function, episodes[:1], first)
                 notes.append("\n".join([name, *(f"  {key} = {brief.repr(value)}" for key, value in arguments.items())]))
 
@@ -87,6 +90,10 @@ def _summarise(episodes: Sequence[Episode]) -> Metrics:
         "truncated_fraction": statistics.fmean(episode.finish == "length" for episode in episodes),
         "reward_failures": sum(bool(episode.failures) for episode in episodes),
     }
+    for name in sorted({name for episode in episodes for name in episode.scores}):
+        metrics[f"rewards/{name}"] = statistics.fmean(each.scores[name] for each in episodes if name in each.scores)
+    if episodes[0].turns:
+        metrics["turns"] = statistics.fmean(episode.turns_taken for episode in episodes)
     if taught := [episode for episode in episodes if "teacher" in episode.per_token]:
         gaps = [sum(episode.logprobs) - episode.per_token["teacher"].double().sum().item() for episode in taught]
         metrics["teacher_kl"] = sum(gaps) / sum(episode.length for episode in taught)

@@ -28,12 +28,12 @@ def introduction(
         for role, setting in model_settings(config).items()
     ]
     run = "a trial on made-up rows, which saves nothing" if trial else config.run.dir
-    kind = "prompts" if isinstance(train, Prompts) else "examples"
-    notes = [*train.notes, *(f"of those held out, {note}" for note in held_out.notes)]
+    notes = [note if train.is_whole else f"in a sample of the rows, {note}" for note in train.notes]
+    notes += [f"of those held out, {note}" for note in held_out.notes]
     lines = [
         f"method  {config.algorithm}{departures}",
         *(f"model   {model}" for model in models),
-        "; ".join([f"data    {len(train.kept)} {kind}, and {len(held_out.kept)} held out", *notes]),
+        "; ".join([f"data    {len(train)} {train.noun}, and {len(held_out)} held out", *notes]),
         f"ranks   {setup.machine.ranks} on {setup.machine.device}, each with {plans.peak(setup, plan)}",
         f"system  {plans.choices(setup, plan)}",
         f"run     {run}" + ("" if resumed_at is None else f", resuming from step {resumed_at}"),

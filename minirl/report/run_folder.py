@@ -27,12 +27,13 @@ _HEADER = "# The settings of a minirl run. To repeat it, give this file as the r
 _METRICS, _SAMPLES = "metrics.jsonl", "samples.jsonl"
 # JSON allows these inside a string, but many readers take them for the end of a line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_CAPACITIES = ("reward.workers", "reward.concurrency", "environment.workers", "environment.concurrency")
 _STEP = re.compile(rb'\{"step": (\d+)')
 
 
 def _shapes_training(setting: str) -> bool:
     """The other settings may change when a run is resumed."""
-    return setting == "run.seed" or not setting.startswith(("run.", "system.", "reward.workers"))
+    return setting == "run.seed" or not setting.startswith(("run.", "system.", *_CAPACITIES))
 
 
 class RunFolder:
@@ -127,7 +128,7 @@ class RunFolder:
                     flush_to_disk(self.path / name)
 
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        lines = [json.dumps(_finite(record), ensure_ascii=False).translate(_LINE_BREAKS) + "\n" for record in records]
+        lines = [_json(record).translate(_LINE_BREAKS) + "\n" for record in records]
         earlier = self._last_write
 
         def write() -> None:
@@ -157,10 +158,17 @@ class RunFolder:
         return disk_errors(f"Cannot use run.dir {self.path}")
 
 
+def _json(record: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(record, ensure_ascii=False, allow_nan=False)
+    except ValueError:  # rare, and slow to look for
+        return json.dumps(_finite(record), ensure_ascii=False)
+
+
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity. They are written as null."""
     if isinstance(value, Mapping):
         return {key: _finite(inner) for key, inner in value.items()}
     if isinstance(value, list):
-        return [number if math.isfinite(number) else None for number in value]
+        return [_finite(inner) for inner in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -40,6 +40,8 @@ def _wastes(totals: Totals, setup: Setup, plan: Plan) -> Iterator[_Waste]:
         yield _Waste(totals["refresh_seconds"], "setting the sampler up again", remedy)
     remedy = "Raise reward.workers, or lower reward.timeout_seconds if calls run into it"
     yield _Waste(totals["reward_wait_seconds"], "waiting for rewards", remedy)
+    remedy = "Raise environment.workers, or environment.concurrency if it is async"
+    yield _Waste(totals["environment_wait_seconds"], "waiting for the environment", remedy)
     yield _thin_batch(totals, setup, plan)
 
 

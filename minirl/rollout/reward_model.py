@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from minirl.data.episode import Episode, by_group, to_score
-from minirl.data.messages import prompt_in, render
+from minirl.data.messages import render
 from minirl.data.prompts import Prompt
-from minirl.data.tokenizer import Tokenizer
+from minirl.data.tokenizer import Messages, Tokenizer
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
+from minirl.rollout.arguments import said_in
 
 NAME = "reward.model"  # among an episode's failures
 
@@ -24,13 +25,12 @@ class RewardModel:
         """Its template may refuse what the policy's takes, such as a system message."""
         for prompt in prompts:
             try:
-                self._text(prompt, "An answer.")
+                self._text(prompt, [{"role": "assistant", "content": "An answer."}])
             except UserError as error:
                 raise UserError(f"{NAME}: {error}") from None
 
     def encode(self, episodes: Sequence[Episode], prompts: Mapping[int, Prompt]) -> None:
-        completion = self._policy_tokenizer.completion_text
-        texts = [self._text(prompts[episode.group], completion(episode.completion_ids)) for episode in episodes]
+        texts = [self._text(prompts[episode.group], said_in(episode, self._policy_tokenizer)) for episode in episodes]
         for episode, ids in zip(episodes, self._tokenizer.encode(texts), strict=True):
             if len(ids) > (self._shape.window or math.inf):
                 episode.fail(NAME, f"Its {len(ids)} tokens outgrow the model's sliding_window of {self._shape.window}.")
@@ -46,10 +46,9 @@ class RewardModel:
         score(inputs)
         for episode, scored in zip((episode for group in groups for episode in group), inputs, strict=True):
             if math.isfinite(value := scored.per_token["reward_model"].item()):
-                episode.reward = (episode.reward or 0.0) + self._weight * value
+                episode.reward, episode.scores[NAME] = (episode.reward or 0.0) + self._weight * value, value
             else:
                 episode.fail(NAME, f"Its score is {value}.")
 
-    def _text(self, prompt: Prompt, completion: str) -> str:
-        messages = [*prompt_in(prompt.row), {"role": "assistant", "content": completion}]
-        return render(prompt.row, messages, self._tokenizer, finished=True)
+    def _text(self, prompt: Prompt, said: Messages) -> str:
+        return render(prompt.row, prompt.messages + said, self._tokenizer, finished=True)

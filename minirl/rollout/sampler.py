@@ -51,6 +51,9 @@ class Sampler:
         self._shape, self._pool = shape, KVPool(shape, capacity.pool_tokens, dtype, softmax.unknown.device)
         self._runner = Runner(shape, self._pool, Picker(config, softmax), capacity.batch)
         self._stride, self._looks_behind = (_TOKENS_BETWEEN_LOOKS, 1) if self._runner.uses_graphs else (1, 0)
+        self._waiting: deque[list[Episode]] = deque()
+        self._running: _Running = {}
+        self._queued: deque[_Queued] = deque()  # decode steps whose results the host has yet to look at
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         self._runner.load(weights)
@@ -61,19 +64,36 @@ class Sampler:
 
     def generate(self, episodes: Sequence[Episode], enough: Callable[[], bool] = lambda: False) -> Iterator[Episode]:
         """Go on with the unfinished episodes, in order, and yield each as it ends. Stop once there is `enough`."""
-        unfinished = by_group(episode for episode in episodes if not episode.finish)
-        waiting = deque(part for group in unfinished for part in self._parts(group))
-        running: _Running = {}
-        queued: deque[_Queued] = deque()
-        while (goes_on := bool(waiting or running) and not enough()) or queued:
-            progress.check_stop()
-            if goes_on:
-                self._schedule(waiting, running)
-            if extents := [extent for extent in running if goes_on and extent.filled < extent.most]:
-                queued.append((extents, self._decode(extents, running)))
-            while len(queued) > self._looks_behind * bool(extents):
-                yield from self._look(*queued.popleft(), running)
-            progress.tick()
+        self.add(episodes)
+        while self.is_busy and not enough():
+            yield from self.advance()
+        yield from self.stop()
+
+    def add(self, episodes: Iterable[Episode], first: bool = False) -> None:
+        """Put the unfinished ones in line: at its end, or `first`."""
+        parts = [
+            part for group in by_group(each for each in episodes if not each.finish) for part in self._parts(group)
+        ]
+        self._waiting = deque([*parts, *self._waiting] if first else [*self._waiting, *parts])
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def advance(self) -> list[Episode]:
+        """Queue a few more tokens for each running episode. Gives those that are now seen to have ended."""
+        progress.check_stop()
+        self._schedule()
+        if extents := [extent for extent in self._running if extent.filled < extent.most]:
+            self._queued.append((extents, self._decode(extents)))
+        progress.tick()
+        return self._look(leaving=self._looks_behind if extents else 0)
+
+    def stop(self) -> list[Episode]:
+        """Let go of all episodes. Gives those that ended in the last tokens."""
+        ended = self._look(leaving=0)
+        self._waiting, self._running = deque(), {}
+        return ended
 
     def _extents(self, group: list[Episode]) -> _Running:
         """The newest token has no slot until it is fed. So the prompt's last is in each completion's extent."""
@@ -90,9 +110,9 @@ class Sampler:
         )
         return [group[first : first + size] for first in range(0, len(group), size)]
 
-    def _schedule(self, waiting: deque[list[Episode]], running: _Running) -> None:
+    def _schedule(self) -> None:
         """Decide which sequences run next, and see that the pool has their keys and room for more."""
-        joining: list[_Running] = []
+        waiting, running, joining = self._waiting, self._running, list[_Running]()
         while waiting and len(running) + len(waiting[0]) <= self._capacity.batch:
             group = self._extents(waiting[0])
             if not self._pool.holds([*running, *group], _HEADROOM_TO_JOIN):
@@ -134,8 +154,8 @@ class Sampler:
                 tokens += len(own)
         yield prefixes
 
-    def _decode(self, extents: list[Completion], running: _Running) -> Callable[[], Tensor]:
-        steps = min(self._stride, max(extent.most - extent.filled for extent in extents))
+    def _decode(self, extents: list[Completion]) -> Callable[[], Tensor]:
+        running, steps = self._running, min(self._stride, max(extent.most - extent.filled for extent in extents))
         cursors = [
             Cursor(x.prefix.start, x.prefix.filled, x.start, x.filled, x.most - 1, running[x].seed) for x in extents
         ]
@@ -147,12 +167,16 @@ class Sampler:
         clock.counts["decode_rows"] += tokens
         return self._runner.decode(cursors, steps)
 
-    def _look(self, extents: list[Completion], results: Callable[[], Tensor], running: _Running) -> Iterator[Episode]:
-        for extent, result in zip(extents, results().tolist(), strict=True):
-            if episode := running.get(extent):  # unless it has ended, or given way, since these steps were queued
-                self._extend(episode, *result)
-                if episode.finish:
-                    yield running.pop(extent)
+    def _look(self, leaving: int) -> list[Episode]:
+        ended = []
+        while len(self._queued) > leaving:
+            extents, results = self._queued.popleft()
+            for extent, result in zip(extents, results().tolist(), strict=True):
+                if episode := self._running.get(extent):  # unless it has ended, or given way, since it was queued
+                    self._extend(episode, *result)
+                    if episode.finish:
+                        ended.append(self._running.pop(extent))
+        return ended
 
     def _extend(self, episode: Episode, tokens: list[float], logprobs: list[float], entropies: list[float]) -> None:
         """Keep the new tokens up to the episode's end."""

@@ -1,18 +1,18 @@
 import random
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer as Core
-from tokenizers import decoders, models, pre_tokenizers
 
 from minirl.config import DataConfig
-from minirl.data.examples import Example, Examples, as_episodes, load_conversations, load_pairs
+from minirl.data.dataset import Outcome
+from minirl.data.examples import Conversations, Example, Examples, Pairs, as_episodes
 from minirl.data.packing import deal, pack
-from minirl.data.rows import Row
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
+from tests import tiny
 
 CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
@@ -44,29 +44,21 @@ def chat(*contents):
 
 
 @pytest.fixture
-def tokenizer(folder, tmp_path):
-    """One token for each byte, so that any text can be read back."""
-
+def tokenizer(tmp_path):
     def make(template=CHATML):
-        copy = shutil.copytree(folder, tmp_path / "copy", dirs_exist_ok=True)
-        words = ["<s>", "<end>", "<unk>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-        core = Core(models.BPE({word: number for number, word in enumerate(words)}, []))
-        core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-        core.add_special_tokens(words[:3])
-        core.save(str(copy / "tokenizer.json"))
-        (copy / "chat_template.jinja").write_text(template)
-        return Tokenizer(copy)
+        (tiny.write_byte_tokenizer(tmp_path) / "chat_template.jinja").write_text(template)
+        return Tokenizer(tmp_path)
 
     return make
 
 
-def load(loader, tokenizer, rows, **settings):
-    return loader([Row(row, f"line {n}") for n, row in enumerate(rows, 1)], tokenizer, DataConfig(**settings))
+def load(kind, tokenizer, rows, **settings):
+    return kind(tiny.as_rows(rows), tokenizer, DataConfig(**settings))
 
 
 def marked(tokenizer, row, **settings):
     """The example's text, with the targets in braces."""
-    [example] = load(load_conversations, tokenizer, [row], **settings).kept
+    [example] = load(Conversations, tokenizer, [row], **settings).sample
     edges = np.flatnonzero(np.diff(example.targets, prepend=False))
     parts = [tokenizer.text(part.tolist()) for part in np.split(example.sequences[0], edges)]
     return "".join(f"{{{part}}}" if number % 2 else part for number, part in enumerate(parts))
@@ -122,18 +114,16 @@ def test_turns_are_found_in_any_template(tokenizer, template, messages, expected
 
 def test_plain_text_needs_no_template_and_gets_its_bos_and_end_once(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*.jinja"))
-    examples = load(
-        load_conversations, Tokenizer(copy), [{"text": text} for text in ("w9 w10", "<s> w9 w10 <end>", " ")]
-    )
-    assert [(e.completion_ids, e.sampled) for e in as_episodes(examples.kept)] == [([9, 10, 1], [True] * 3)] * 2
+    examples = load(Conversations, Tokenizer(copy), [{"text": text} for text in ("w9 w10", "<s> w9 w10 <end>", " ")])
+    assert [(e.completion_ids, e.sampled) for e in as_episodes(examples.sample)] == [([9, 10, 1], [True] * 3)] * 2
     with pytest.raises(UserError, match="no chat template"):
-        load(load_conversations, Tokenizer(copy), [{"messages": chat("w9", "w10")}])
+        load(Conversations, Tokenizer(copy), [{"messages": chat("w9", "w10")}])
 
 
 def test_long_rows_are_cut_or_dropped_and_counted(tokenizer):
     rows = [{"messages": chat(*texts)} for texts in [("q" * 99, "a"), ("q", "a" * 10**6), ("q",), (), ("q", "a")]]
-    examples = load(load_conversations, tokenizer(), rows, max_tokens=24)
-    assert [example.row.place for example in examples.kept] == ["line 2", "line 5"]
+    examples = load(Conversations, tokenizer(), rows, max_tokens=24)
+    assert [example.row.place for example in examples.sample] == ["line 2", "line 5"]
     assert examples.notes == [
         "cut 1 at data.max_tokens = 24, first at line 2",
         "dropped 3 with nothing of the assistant's within data.max_tokens = 24, first at line 1",
@@ -144,25 +134,25 @@ def test_long_rows_are_cut_or_dropped_and_counted(tokenizer):
 @pytest.mark.parametrize(
     ("loader", "row", "cause"),
     [
-        (load_conversations, {"question": "q", "text": None}, "This row has: question."),
-        (load_conversations, {"messages": [{"role": "user"}]}, 'message 1 of "messages"'),
-        (load_conversations, {"messages": 3}, "text or a list"),
-        (load_conversations, {"instruction": "q", "output": 4}, '"output" is 4, but must be text'),
-        (load_conversations, {"instruction": "q", "output": "a", "history": ["q"]}, "pairs of text"),
-        (load_conversations, {"text": "\ud83d"}, "half of a character"),
+        (Conversations, {"question": "q", "text": None}, "This row has: question."),
+        (Conversations, {"messages": [{"role": "user"}]}, 'message 1 of "messages"'),
+        (Conversations, {"messages": 3}, "must be a list"),
+        (Conversations, {"instruction": "q", "output": {"a": 4}}, '"output" is {.*but must be text'),
+        (Conversations, {"instruction": "q", "output": "a", "history": ["q"]}, "pairs of text"),
+        (Conversations, {"text": "\ud83d"}, "half of a character"),
         (
-            load_conversations,
+            Conversations,
             {"conversations": [{"from": "human", "value": "q"}, {"from": "bot", "value": "a"}]},
             "'bot'",
         ),
-        (load_conversations, {"messages": '[{"role": "user"}]'}, "is text, but must be a list"),
-        (load_pairs, {"question": "q", "chosen": "a", "rejected": "b"}, '"question", but no "prompt"'),
-        (load_pairs, {"chosen": "a", "rejected": chat("q", "b")}, 'no "prompt"'),
-        (load_pairs, {"chosen": chat("q", "a")[1:], "rejected": chat("q", "b")[1:]}, 'no "prompt"'),
-        (load_pairs, {"chosen": chat("q"), "rejected": chat("r")}, "no message from the assistant"),
-        (load_pairs, {"prompt": "q", "chosen": "a"}, 'no "rejected"'),
-        (load_pairs, {"chosen": [], "rejected": "b"}, '"chosen" is empty'),
-        (load_pairs, {"chosen": None, "rejected": "b"}, "text or a list"),
+        (Conversations, {"messages": "[{'role': 'user'}]"}, "but is not JSON"),
+        (Pairs, {"input": "q", "chosen": "a", "rejected": "b"}, "a prompt needs"),
+        (Pairs, {"chosen": "a", "rejected": chat("q", "b")}, "a prompt needs"),
+        (Pairs, {"chosen": chat("q", "a")[1:], "rejected": chat("q", "b")[1:]}, "a prompt needs"),
+        (Pairs, {"chosen": chat("q"), "rejected": chat("r")}, "no message from the assistant"),
+        (Pairs, {"prompt": "q", "chosen": "a"}, 'no "rejected"'),
+        (Pairs, {"chosen": [], "rejected": "b"}, '"chosen" is empty'),
+        (Pairs, {"chosen": None, "rejected": "b"}, 'no "chosen"'),
     ],
 )
 def test_a_broken_row_is_named(tokenizer, loader, row, cause):
@@ -180,23 +170,33 @@ def test_a_broken_row_is_named(tokenizer, loader, row, cause):
     ],
 )
 def test_every_form_of_pair(tokenizer, row):
-    [example] = load(load_pairs, tokenizer(), [row]).kept
+    [example] = load(Pairs, tokenizer(), [row]).sample
     texts = [tokenizer().text(ids.tolist()) for ids in example.sequences]
     assert texts == [f"<s>user\nq<end>\n<s>assistant\n{answer}<end>\n" for answer in "ab"]
 
 
 def test_pairs_that_are_too_long_or_alike_are_dropped_and_counted(tokenizer):
     rows = [{"chosen": a, "rejected": b} for a, b in [("a", "b" * 9), ("a", "a"), ("ab", "abc"), ("x", "y")]]
-    examples = load(load_pairs, tokenizer(), rows, max_tokens=8)
-    assert [note.split(" first at ")[1] for note in examples.notes] == ["line 1", "line 1", "line 2"]
+    examples = load(Pairs, tokenizer(), rows, max_tokens=8)
+    assert [note.split(" first at ")[1] for note in examples.notes] == ["line 1", "line 2", "line 3"]
     assert examples.notes[0].startswith("read 4 with no prompt as plain text")
-    batch = pack(as_episodes(examples.kept), torch.device("cpu"))
+    batch = pack(as_episodes(examples.sample), torch.device("cpu"))
     assert tokenizer().text(batch.tokens.tolist()) == "abbcxy"
     assert batch.rows.tolist() == [1, 3, 4, 5]
 
 
+class OfLengths(Examples):
+    def prepare(self, rows):
+        lengths = [row.get("length") for row in rows]
+        return [
+            Outcome(Example(row, [np.zeros(n, np.int32)], np.ones(n, bool)))
+            for row, n in zip(rows, lengths, strict=True)
+        ]
+
+
 def of_lengths(lengths, tokens_per_step):
-    return Examples(tokens_per_step, [Example(None, [np.zeros(n, np.int32)], np.ones(n, bool)) for n in lengths])
+    rows = [{"length": length} for length in lengths]
+    return load(OfLengths, SimpleNamespace(model_vocabulary=1), rows, tokens_per_step=tokens_per_step)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -208,7 +208,7 @@ def test_an_epoch_has_every_example_once_and_no_empty_step(seed):
     for epoch in range(2):
         steps = [examples.for_step(epoch * count + step, seed) for step in range(1, count + 1)]
         assert all(steps)
-        assert sorted(id(example) for step in steps for example in step) == sorted(map(id, examples.kept))
+        assert sorted(id(example) for step in steps for example in step) == sorted(map(id, examples.sample))
 
 
 @pytest.mark.parametrize(("ranks", "budget"), [(1, 8192), (4, 16384)])

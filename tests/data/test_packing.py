@@ -46,3 +46,33 @@ def test_work_is_dealt_by_cost():
 
 def test_one_group_is_shared_among_idle_ranks():
     assert [len(batch) for [batch] in deal(make_group(0, 10, [5] * 8), 4, 1000)] == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_packed_batch_gives_each_sampled_token_its_own_past_and_no_other_token_a_loss(seed):
+    generator = random.Random(seed)
+
+    def ids(most):
+        return [generator.randrange(1000) for _ in range(generator.randint(1, most))]
+
+    episodes = []
+    for group, prompt in enumerate(ids(9) for _ in range(generator.randint(1, 4))):
+        for completion in (ids(12) for _ in range(generator.randint(1, 4))):
+            sampled = [generator.random() < 0.6 for _ in completion[1:]] + [True]
+            episodes.append(Episode(group, 0, prompt, completion, sampled))
+    batch = pack(episodes, torch.device("cpu"))
+
+    pasts, end = [], 0  # what each packed token attends to
+    for shared, lengths in batch.groups:
+        prefix = batch.tokens[end : (end := end + shared)].tolist()
+        pasts += [prefix[: n + 1] for n in range(shared)]
+        for length in lengths:
+            own = batch.tokens[end : (end := end + length)].tolist()
+            pasts += [prefix + own[: n + 1] for n in range(length)]
+    assert batch.positions.tolist() == [len(past) - 1 for past in pasts]
+    assert [(pasts[row], target) for row, target in zip(batch.rows.tolist(), batch.targets.tolist(), strict=True)] == [
+        (episode.prompt_ids + episode.completion_ids[:n], token)
+        for episode in episodes
+        for n, token in enumerate(episode.completion_ids)
+        if episode.sampled[n]
+    ]

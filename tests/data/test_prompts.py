@@ -1,14 +1,16 @@
 import json
+import re
 import shutil
 from collections import Counter
 
 import pytest
 
 from minirl.config import DataConfig
-from minirl.data.prompts import load_prompts
-from minirl.data.rows import read_files
+from minirl.data.mixture import open_rows
+from minirl.data.prompts import Prompts
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
+from tests import tiny
 
 CLEAN = '{"prompt": "w9 w10", "note": "é\u2028字"}\n{"prompt": [{"role": "user", "content": "w11"}]}\n'
 
@@ -18,7 +20,7 @@ def load(folder, tmp_path):
     def load(content, **settings):
         path = tmp_path / "rows.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_prompts(read_files([path]), Tokenizer(folder), DataConfig(**settings))
+        return Prompts(open_rows([str(path)], DataConfig()), Tokenizer(folder), DataConfig(**settings))
 
     return load
 
@@ -27,7 +29,7 @@ def load(folder, tmp_path):
     "content", [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\n \n\n"), CLEAN.rstrip()]
 )
 def test_files_as_people_save_them(load, content):
-    first, second = load(content).kept
+    first, second = load(content).sample
     assert (first.ids, second.ids) == ([0, 6, 9, 10, 1, 7], [0, 6, 11, 1, 7])
     assert first.row.columns["note"] == "é\u2028字"
 
@@ -38,8 +40,9 @@ def test_files_as_people_save_them(load, content):
         (b'{"prompt": "w9"', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
         (b'["w9"]', "not a JSON object"),
-        (b'{"question": "w9"}', 'no "prompt".*question'),
-        (b'{"prompt": 7}', "text or a list"),
+        (b'{"query": "w9"}', "This row has: query.*--data.columns prompt=COLUMN"),
+        (b'{"Prompt": "w9", "PROMPT": "w10"}', 'both "Prompt" and "PROMPT"'),
+        (b'{"prompt": true}', "text or a list"),
         (b'{"prompt": " "}', "empty"),
         (b'{"prompt": [{"role": "user"}]}', "message 1"),
         (b'{"prompt": "\\ud83d"}', "half of a character"),
@@ -57,19 +60,19 @@ def test_a_message_that_the_template_would_lose_is_refused(folder, tmp_path):
     (copy / "chat_template.jinja").write_text(
         "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %} w8"
     )
-    (tmp_path / "rows").write_text('{"prompt": [{"role": "User", "content": "w9"}]}')
-    with pytest.raises(UserError, match=r"line 1: .* leaves out the role 'User'"):
-        load_prompts(read_files([tmp_path / "rows"]), Tokenizer(copy), DataConfig())
+    with pytest.raises(UserError, match=r"line 1: .* leaves out the role 'customer'"):
+        Prompts(tiny.as_rows([{"prompt": [{"role": "customer", "content": "w9"}]}]), Tokenizer(copy), DataConfig())
 
 
 def test_long_prompts_are_dropped_or_refused_and_never_cut(load):
     content = CLEAN + json.dumps({"prompt": "w9 " * 1_000_000})
     prompts = load(content, max_prompt_tokens=5)
-    assert [prompt.ids for prompt in prompts.kept] == [[0, 6, 11, 1, 7]]
-    assert prompts.notes == ["dropped 2 longer than data.max_prompt_tokens = 5"]
+    assert [prompt.ids for prompt in prompts.sample] == [[0, 6, 11, 1, 7]]
+    assert re.fullmatch("dropped 2 longer than data.max_prompt_tokens = 5, first at .*line 1", *prompts.notes)
     with pytest.raises(UserError, match=r"line 1: .*max_prompt_tokens = 5"):
         load(content, max_prompt_tokens=5, long_prompts="refuse")
-    assert "the shortest has 5 tokens" in load(content, max_prompt_tokens=4).notes[0]
+    with pytest.raises(UserError, match=r"No row .* is left: dropped 3"):
+        load(content, max_prompt_tokens=4)
 
 
 def test_steps_go_round_the_data_in_a_new_order_each_time(load):

@@ -1,9 +1,11 @@
 import json
 import shutil
 
+import jinja2
 import pytest
 import transformers
 
+from minirl.config import DataConfig
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
 from tests import tiny
@@ -67,3 +69,24 @@ def test_end_ids_come_from_all_three_files(copy, edit_json):
 
 def test_a_completion_keeps_think_tags_and_loses_the_end_token(folder):
     assert Tokenizer(folder).completion_text([3, 9, 4, 10, tiny.END]) == "<think> w9 </think> w10"
+
+
+def test_with_no_template_a_prompt_is_its_text_and_an_answer_goes_on_from_it(copy):
+    (copy / "chat_template.jinja").unlink()
+    (tokenizer := Tokenizer(copy)).follow(DataConfig(template="none"))
+    answered = [*MESSAGES, {"role": "assistant", "content": " w12"}]
+    assert tokenizer.render(MESSAGES) == "<s>w9 <é> {{ 7 * 7 }}\n\nw10 w11"
+    assert tokenizer.render(answered, finished=True) == tokenizer.render(MESSAGES) + " w12<end>"
+
+
+def test_a_template_cannot_reach_outside_the_sandbox(copy):
+    (copy / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(jinja2.exceptions.SecurityError):
+        Tokenizer(copy).render(MESSAGES)
+
+
+def test_a_replaced_template_is_trained_with_and_exported(train, tmp_path):
+    (tmp_path / "own.jinja").write_text("w8 {{ messages[-1].content }} {{ mark }}")
+    run = train("--data.template", tmp_path / "own.jinja", "--data.template-options", "mark=w39", "--run.steps", 1)
+    assert {(sample["prompt_ids"][0], sample["prompt_ids"][-1]) for sample in run.samples} == {(8, 39)}
+    assert tiny.tokenizer_of(run.path / "model").apply_chat_template(MESSAGES, tokenize=False) == "w8 w10 w11 "

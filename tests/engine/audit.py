@@ -82,6 +82,7 @@ def assert_as_scheduled(run, ranks, phases):
     rows = [re.split(r"\s{2,}", line) for line in table.splitlines()[1:]]
     assert {phase for phase, *_ in first} == {
         "start",
+        "data",
         "evaluation",
         "report",
         "measure",
@@ -91,7 +92,7 @@ def assert_as_scheduled(run, ranks, phases):
         "export",
         *phases,
     }
-    silent = {"start", "rollout", "evaluation", "data"}
+    silent = {"start", "rollout", "evaluation"}
     assert {row[0] for row in rows} <= {phase for phase, *_ in first} - silent
     for phase, step, issued, *micro_batches in first[1:]:
         expected = Counter()

@@ -5,12 +5,13 @@ import textwrap
 
 import pytest
 
-from minirl.config import RewardConfig
+from minirl.config import Config, RewardConfig
 from minirl.data.episode import Episode
 from minirl.data.prompts import Prompt
 from minirl.data.rows import Row
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
+from minirl.rollout.arguments import Arguments
 from minirl.rollout.rewards import Rewards
 from tests import tiny
 from tests.jobs import wait_until
@@ -37,11 +38,13 @@ def ending(episodes):
 def start(tmp_path, folder):
     started = []
 
-    def start(source, names=("f",), file="reward.py", **settings):
+    def start(source, names=("f",), file="reward.py", prompts=PROMPTS, **settings):
         (tmp_path / file).write_text(textwrap.dedent(source))
         functions = tuple(f"{tmp_path / file}:{name}" for name in names)
         config = RewardConfig(**{"functions": functions, "workers": 2, **settings})
-        started.append(Rewards(config, Tokenizer(folder), [PROMPTS]))
+        started.append(
+            Rewards(config, Arguments(Config(reward=config), Tokenizer(folder), [[prompt.row for prompt in prompts]]))
+        )
         return started[-1]
 
     yield start
@@ -87,6 +90,8 @@ def test_what_each_form_is_given(start, tmp_path):
         def one(completion, **rest):
             note({{"completion": completion, **rest}})
         def batch(**arguments):
+            assert callable(arguments.pop("log_metric")) and callable(arguments.pop("log_extra"))
+            assert arguments.pop("trainer_state").global_step == 0
             note(arguments)
             return [None] * 2
     """
@@ -132,7 +137,7 @@ def test_a_fault_on_one_completion_costs_only_that_episode(start, form, fault, r
     rewards = start(source, [form, "fine"], timeout_seconds=1, workers=1)
     episodes = score(rewards)
     assert values(episodes) == [2, None, 2, 2]
-    assert reason in episodes[1].failures[rewards.names[0]]
+    assert reason in episodes[1].failures[rewards.specs[0]]
     rewards.check_some_worked(episodes)
 
 
@@ -224,10 +229,121 @@ def test_a_busy_worker_and_its_children_end_when_their_rank_is_killed(tmp_path):
         f"    print(os.getpid(), child.pid, file=open({str(pids)!r}, 'w'), flush=True)\n"
         "    re.match('(a+)+$', 'a' * 99 + 'b')\n"
     )
-    program = f"Workers(['{tmp_path}/reward.py:f'], 1, 100).call(0, dict(completion=''), 1)"
-    command = [sys.executable, "-c", f"from minirl.rollout.workers import Workers; {program}"]
+    program = f"""if True:
+        from minirl.functions.workers import Call, Program, Workers
+        workers = Workers(Program("reward.functions", ("{tmp_path}/reward.py:f",), 100), 1, 1)
+        workers.submit(Call(0, dict(completion=""))).result()
+    """
+    command = [sys.executable, "-c", program]
     with subprocess.Popen(command, cwd=tiny.ROOT) as rank:
         wait_until(lambda: pids.exists() and pids.read_text().endswith("\n"))
         assert all(map(is_running, pids.read_text().split()))
         rank.kill()
     wait_until(lambda: not any(map(is_running, pids.read_text().split())))
+
+
+def score_row(start, source, row, **settings):
+    prompts = [Prompt([9], Row(row, "here"))] * 2
+    rewards, episodes = start(source, prompts=prompts, **settings), make_episodes()
+    rewards.score(episodes, ending(episodes), prompts)
+    return episodes
+
+
+VERL_ROW = {"prompt": CHAT, "data_source": "sums", "reward_model": {"ground_truth": "w10"}, "extra_info": {"n": 4}}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        """
+        def f(data_source, solution_str, ground_truth, extra_info=None):
+            return {"score": solution_str == ground_truth, "n": extra_info["n"], "from": data_source}
+        """,
+        """
+        def f(data_sources, solution_strs, ground_truths, extra_infos):
+            every = zip(data_sources, solution_strs, ground_truths, extra_infos)
+            return [{"score": said == right, "n": info["n"], "from": source} for source, said, right, info in every]
+        """,
+    ],
+)
+def test_verls_functions_work_as_they_are(start, source):
+    episodes = score_row(start, source, VERL_ROW)
+    assert values(episodes) == [1, 0, 0, 0]
+    assert (episodes[0].scores, episodes[0].extras) == ({"f": 1, "f/n": 4}, {"n": 4, "from": "sums"})
+
+
+def test_verls_function_on_rows_of_another_shape(start):
+    source = "def f(data_source, solution_str, ground_truth, extra_info): return solution_str == ground_truth"
+    assert values(score_row(start, source, {"Problem": "w9", "Solution": "w11"})) == [0, 1, 0, 0]
+
+
+def test_trls_hooks(start):
+    source = """
+        def f(completion_ids, trainer_state, log_metric, **more):
+            log_metric("size", len(completion_ids)), log_metric("size", 4)
+            more["log_extra"]("first", [ids[0] for ids in completion_ids])
+            return [trainer_state.max_steps - trainer_state.global_step] * len(completion_ids)
+    """
+    episodes = score(start(source))
+    assert [episode.scores for episode in episodes] == [{"f": 500, "f/size": 3}] * 4
+    assert [episode.extras["first"] for episode in episodes] == [10, 11, 20, 21]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "stored", "given"),
+    [(": str", 42, "42"), (": str", 42.0, "42"), (": int", "42", 42), (": float | None", "0.5", 0.5), ("", 42, 42)],
+)
+def test_a_column_comes_as_the_function_annotates_it(start, annotation, stored, given):
+    source = f"def f(completion, level{annotation}): return repr(level) == {repr(given)!r}"
+    assert values(score_row(start, source, {"prompt": "w9", "LEVEL": stored})) == [1] * 4
+
+
+def test_an_argument_from_the_settings_yields_to_a_column(start):
+    rewards = start("def f(completion, extra, bonus=9): return extra + bonus", arguments=("extra=5",))
+    assert values(score(rewards)) == [10, 10, 14, 14]
+
+
+def test_a_dict_without_a_score_is_a_failure(start):
+    assert all('"score"' in str(episode.failures) for episode in score(start("def f(completion): return {'acc': 1}")))
+
+
+def test_functions_of_one_name_are_told_apart(start):
+    [episode, *_] = score(start("def f(completion): return 1", ["f", "f"], weights=(1.0, 2.0)))
+    assert (episode.scores, episode.reward) == ({"f": 1, "f_2": 1}, 3)
+
+
+@pytest.mark.parametrize("cap", [2, 4])
+def test_async_functions_run_at_once_up_to_the_cap(start, cap):
+    source = f"""
+        import asyncio
+        inside, most, barrier = 0, 0, asyncio.Barrier({cap})
+        async def f(completion):
+            global inside, most
+            most = max(most, inside := inside + 1)
+            await barrier.wait()
+            await asyncio.sleep(0.1)
+            inside -= 1
+            return most
+    """
+    assert values(score(start(source, workers=1, concurrency=cap))) == [cap] * 4
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        ("await asyncio.sleep(99)", "timed out"),
+        ("time.sleep(99)", "timed out"),
+        ("os._exit(3)", "code 3"),
+        ("exit()", "Exit"),
+    ],
+)
+def test_a_fault_in_one_async_call_costs_only_that_episode(start, fault, reason):
+    source = f"""
+        import asyncio, os, time
+        async def f(completion):
+            await asyncio.sleep(0.1 if completion == "w11" else 0.3)
+            return {fault} if completion == "w11" else 1
+    """
+    episodes = score(start(source, timeout_seconds=1))
+    assert values(episodes) == [1, None, 1, 1]
+    assert reason in str(episodes[1].failures)

@@ -1,0 +1,123 @@
+"""Rows become what a run learns from: prompts, or examples. A row is rendered and tokenised when it is drawn.
+
+A sample is read at the start, to find mistakes early and to size the plan. Of a small data set, that is every row.
+"""
+
+import functools
+import itertools
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from minirl.config import DataConfig
+from minirl.data.mixture import Rows
+from minirl.data.rows import Row
+from minirl.data.tokenizer import Tokenizer
+from minirl.errors import UserError
+
+READ_WHOLE_UP_TO, SAMPLE_ROWS = 10_000, 1000
+_ROWS_AT_A_TIME = 512
+
+
+class _Item(Protocol):
+    @property
+    def row(self) -> Row: ...
+    @property
+    def sequences(self) -> Sequence[np.ndarray]: ...
+    @property
+    def identity(self) -> object:
+        """What may not change when a run is resumed. Not its ids, because some chat templates write today's date."""
+
+
+Item = TypeVar("Item", bound=_Item)
+
+
+class Outcome(NamedTuple, Generic[Item]):
+    item: Item | None
+    """None if the row is dropped."""
+    note: str = ""
+    """What was done to the row, with {} for how many it was done to."""
+
+
+class Tally:
+    """Counts what was done to rows."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, str] = {}
+
+    def add(self, row: Row, note: str) -> None:
+        if note:
+            self._counts[note] += 1
+            self._firsts.setdefault(note, row.place)
+
+    def notes(self) -> list[str]:
+        return [f"{note.format(count)}, first at {self._firsts[note]}" for note, count in sorted(self._counts.items())]
+
+
+class Dataset(Generic[Item]):
+    noun: str
+
+    def __init__(self, rows: Rows, tokenizer: Tokenizer, config: DataConfig, held_out: bool = False) -> None:
+        """Rows that are `held_out` are all used at once, so their sample is all of them."""
+        self.tokenizer, self.config, self._weights = tokenizer, config, () if held_out else config.weights
+        self.is_whole = held_out or len(rows) <= READ_WHOLE_UP_TO
+        numbers, tally = rows.numbers if self.is_whole else rows.spread(SAMPLE_ROWS), Tally()
+        self._looked_at, self._known = rows.only(numbers), dict[int, Item]()
+        for number, (row, (item, note)) in zip(numbers.tolist(), self.outcomes(self._looked_at), strict=True):
+            tally.add(row, note)
+            if item:
+                self._known[number] = item
+        self.sample, self.notes = list(self._known.values()), tally.notes()
+        self.rows = rows.only(np.array(list(self._known), int)) if self.is_whole else rows
+        self._order = functools.lru_cache(maxsize=2)(functools.partial(self.rows.order, self._weights))
+        self._refuse_if_empty(
+            ("data.eval" if config.eval else "data.eval_fraction") if held_out else "data.train", rows
+        )
+
+    @property
+    def limit(self) -> int:
+        """The most tokens that the settings allow a sequence."""
+        raise NotImplementedError
+
+    def prepare(self, rows: list[Row]) -> list[Outcome[Item]]:
+        raise NotImplementedError
+
+    def outcomes(self, rows: Rows) -> Iterator[tuple[Row, Outcome[Item]]]:
+        remaining = iter(rows)
+        while part := list(itertools.islice(remaining, _ROWS_AT_A_TIME)):
+            for row, outcome in zip(part, self.prepare(part), strict=True):
+                for ids in outcome.item.sequences if outcome.item else ():
+                    if ids.max() >= (size := self.tokenizer.model_vocabulary):
+                        raise row.error(f"it has the token id {ids.max()}, but the model's vocab_size is {size}.")
+                yield row, outcome
+
+    def __len__(self) -> int:
+        """Of a large data set, this includes rows that will be dropped."""
+        return len(self.rows)
+
+    @property
+    def longest(self) -> int:
+        lengths = (len(ids) for item in self.sample for ids in item.sequences)
+        return max(lengths, default=0) if self.is_whole else self.limit
+
+    def hash(self) -> int:
+        texts = (ascii(item.identity).encode() for item in self.sample)
+        return functools.reduce(lambda crc, text: zlib.crc32(text, crc), texts, len(self))
+
+    def _items(self, numbers: Sequence[int]) -> list[Item | None]:
+        unknown = [number for number in numbers if number not in self._known]
+        outcomes = self.outcomes(self.rows.only(np.array(unknown, int))) if unknown else ()
+        fresh = {number: outcome.item for number, (_, outcome) in zip(unknown, outcomes, strict=True)}
+        return [self._known.get(number) or fresh[number] for number in numbers]
+
+    def _refuse_if_empty(self, setting: str, rows: Rows) -> None:
+        notes = "; ".join(self.notes) or "all are held out"
+        if rows and not self.sample:
+            raise UserError(f"No row of {setting} is left: {notes}.")
+        for source, weight, own in zip(self.config.train, self._weights, self.rows.by_source(), strict=False):
+            if weight and not len(own):
+                raise UserError(f"No row of {source} is left for its share in data.weights: {notes}.")

@@ -1,0 +1,83 @@
+"""The rows of several sources, numbered end to end, and the order in which a run goes through them."""
+
+import bisect
+import copy
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from minirl.config import DataConfig
+from minirl.data.rows import Row
+from minirl.data.tables import Table, open_tables
+from minirl.errors import UserError
+from minirl.text import pairs
+
+
+class Rows:
+    """Some or all of the sources' rows. It holds their numbers alone, and reads a row when it is asked for."""
+
+    def __init__(self, sources: Sequence[Sequence[Table]], renames: Mapping[str, str] | None = None) -> None:
+        self._renames = renames or {}
+        self._tables = [table for source in sources for table in source]
+        self._table_starts = [0, *itertools.accumulate(map(len, self._tables))]
+        self._source_ends = np.cumsum([sum(map(len, source)) for source in sources], dtype=np.int64)
+        self.numbers = np.arange(self._table_starts[-1])
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.read, self.numbers.tolist())
+
+    def read(self, number: int) -> Row:
+        table = bisect.bisect(self._table_starts, number) - 1
+        row = self._tables[table][int(number) - self._table_starts[table]]
+        columns = {name.strip(): value for name, value in row.columns.items()}
+        renamed = {new: Row(columns, row.place).get(old) for new, old in self._renames.items()}
+        return Row(columns | {name: value for name, value in renamed.items() if value is not None}, row.place)
+
+    def only(self, numbers: np.ndarray) -> "Rows":
+        rows = copy.copy(self)
+        rows.numbers = numbers
+        return rows
+
+    def by_source(self) -> list[np.ndarray]:
+        return np.split(self.numbers, self.numbers.searchsorted(self._source_ends[:-1]))
+
+    def spread(self, count: int) -> np.ndarray:
+        """The numbers of about `count` rows, at even distances, and some from every source."""
+        sources = self.by_source()
+        each = -(-count // len(sources))
+        return np.concatenate([own[np.linspace(0, len(own) - 1, min(each, len(own)), dtype=int)] for own in sources])
+
+    def order(self, weights: Sequence[float], seed: int, epoch: int) -> np.ndarray:
+        """One pass. With `weights` each source has its share of it, and goes on from where the pass before ended."""
+        numbers, generator = self.numbers, np.random.default_rng([seed, epoch])
+        if weights:
+            shares = len(self) * np.array(weights) / sum(weights)
+            chance = generator.uniform(1e-6, 1 - 1e-6)  # to round without bias
+            ends, firsts = ((x + chance).astype(int) for x in (shares.cumsum(), epoch * shares))
+            parts = []
+            for source, (own, count) in enumerate(zip(self.by_source(), np.diff(ends, prepend=0), strict=True)):
+                places = firsts[source] + np.arange(count)
+                parts.append(np.random.default_rng([seed, source, 3]).permutation(own)[places % max(len(own), 1)])
+            numbers = np.concatenate(parts)
+        return numbers[generator.permutation(len(numbers))]
+
+
+def open_rows(sources: Sequence[str], config: DataConfig, default_split: str = "train") -> Rows:
+    return Rows([open_tables(source, default_split) for source in sources], pairs(config.columns))
+
+
+def train_and_held_out(config: DataConfig, seed: int) -> tuple[Rows, Rows]:
+    rows = open_rows(config.train, config)
+    for new, old in pairs(config.columns).items():
+        if not any(rows.read(number).has(old) for number in rows.spread(1000)):
+            raise rows.read(0).lacks(f'data.columns names "{old}", and no row was found to have it', new)
+    if not config.eval_fraction:
+        return rows, open_rows(config.eval, config, default_split="test")
+    if (count := max(1, round(config.eval_fraction * len(rows)))) >= len(rows):
+        raise UserError(f"data.eval_fraction = {config.eval_fraction} leaves none of the {len(rows)} rows to train on.")
+    held = np.sort(np.random.default_rng([seed, 0, 2]).choice(len(rows), count, replace=False))
+    return rows.only(np.delete(rows.numbers, held)), rows.only(held)

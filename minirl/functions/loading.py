@@ -1,0 +1,114 @@
+"""From `file.py:name`, `module:name` or a built-in's name to the function, and to what it takes."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from minirl.errors import UserError, suggest
+from minirl.functions.builtin import BUILT_IN
+
+Function = Callable[..., Any]
+_SCALAR = re.compile(r"(?:(?:list|List|Sequence|Optional)\[)*(str|int|float)(?: \| None|\])*")
+
+
+@dataclass(frozen=True)
+class Signature:
+    names: tuple[str, ...]
+    required: tuple[str, ...]
+    takes_all: bool
+    is_async: bool
+    types: dict[str, str] = field(default_factory=dict)
+    """Of the parameters that are annotated as str, int or float, or as a list of one of them."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """Those that an environment offers the model."""
+
+    @property
+    def takes_batch(self) -> bool:
+        return not {"completion", "solution_str"} & set(self.names)
+
+
+def load_all(setting: str, specs: Sequence[str]) -> list[Function]:
+    try:
+        functions = [
+            BUILT_IN[spec] if spec in BUILT_IN and setting == "reward.functions" else _load(spec) for spec in specs
+        ]
+        _check_neighbours(specs)
+    except UserError as error:
+        raise UserError(f"{setting}: {error}") from None
+    return functions
+
+
+def is_async(function: Function) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def signature_of(spec: str, function: Function) -> Signature:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        raise UserError(f"The function {spec} does not say which arguments it takes.") from None
+    if any(p.kind is p.POSITIONAL_ONLY for p in parameters):
+        raise UserError(f"The function {spec} must take its arguments by keyword.")
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    spelled = {p.name: inspect.formatannotation(p.annotation).strip("'") for p in named}
+    return Signature(
+        names=tuple(p.name for p in named),
+        required=tuple(p.name for p in named if p.default is p.empty),
+        takes_all=any(p.kind is p.VAR_KEYWORD for p in parameters),
+        is_async=is_async(function),
+        types={name: match[1] for name in spelled if (match := _SCALAR.fullmatch(spelled[name]))},
+    )
+
+
+def _load(spec: str) -> Function:
+    place, _, name = spec.rpartition(":")
+    if not place or not name:
+        raise UserError(
+            f"{spec!r} must be file.py:name or module:name. The built-in rewards are {', '.join(BUILT_IN)}."
+        )
+    if place.endswith(".py") and not os.path.isfile(place):
+        raise UserError(f"there is no file {place}.")
+    try:
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except BaseException as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
+        where = f", line {lines[-1]}" if lines else ""
+        raise UserError(f"cannot import {place}{where}: {type(error).__name__}: {error}") from None
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        raise UserError(f"{place} has no function {name}. {suggest(name, known)}")
+    return function
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Runs each file once. It may import its neighbours, and may share its name with another module."""
+    name = path.stem
+    while name in sys.stdlib_module_names or name in sys.modules:
+        if getattr(sys.modules.get(name), "__file__", None) == str(path):
+            return sys.modules[name]
+        name += "_"
+    sys.path.insert(0, str(path.parent))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _check_neighbours(specs: Sequence[str]) -> None:
+    """Python keeps one module of a name, so two folders' `helpers.py` cannot both be imported."""
+    files = {Path(place) for spec in specs if (place := spec.rpartition(":")[0]).endswith(".py")}
+    for name, module in list(sys.modules.items()):
+        own = {path for file in files for path in (file.with_name(f"{name}.py"), file.parent / name / "__init__.py")}
+        is_neighbour = Path(getattr(module, "__dict__", {}).get("__file__") or "") in own - files
+        if is_neighbour and len(found := sorted(str(path) for path in own if path.exists())) > 1:
+            raise UserError(f"{' and '.join(found)} share a module name. Rename one.")

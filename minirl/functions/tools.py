@@ -1,0 +1,127 @@
+"""Tool use as an environment: typed Python functions, described to the model, and called as Qwen calls them.
+
+    <tool_call>{"name": "calculate", "arguments": {"expression": "6 * 7"}}</tool_call>
+
+A turn with no call ends the episode. Whatever is wrong with a call goes back to the model as its result.
+"""
+
+import inspect
+import json
+import re
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal, get_args, get_origin
+
+from minirl.errors import UserError
+from minirl.functions.loading import Function
+from minirl.text import as_text, from_json
+
+MOST_CALLS = 16  # in a turn
+_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+_FORM = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
+Schema = dict[str, Any]
+
+
+class ToolUse:
+    def __init__(self, names: Sequence[str], functions: Sequence[Function]) -> None:
+        if len(set(names)) < len(names):
+            raise UserError("environment.tools: two tools have the same name.")
+        self._functions = dict(zip(names, functions, strict=True))
+        self.schemas = {name: describe(name, function) for name, function in self._functions.items()}
+
+    async def answer(self, completion: str) -> list[dict[str, str]]:
+        calls = completion.rpartition("</think>")[2].split("<tool_call>")[1:]
+        if len(calls) > MOST_CALLS:
+            return [{"role": "tool", "content": f"Error: a turn can have at most {MOST_CALLS} calls."}]
+        return [await self._result(call) for call in calls]
+
+    async def _result(self, text: str) -> dict[str, str]:
+        body, closed, _ = text.partition("</tool_call>")
+        if not closed or not isinstance(call := from_json(body), dict) or not isinstance(name := call.get("name"), str):
+            return {"role": "tool", "content": f"Error: a call has to be JSON, in the form {_FORM}"}
+        try:
+            arguments = self._checked(name, from_json(call.get("arguments", {})))
+            result = self._functions[name](**arguments)
+            result = await result if inspect.isawaitable(result) else result
+            content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except (Exception, SystemExit) as error:
+            content = f"Error: {error}" if isinstance(error, UserError) else f"Error: {type(error).__name__}: {error}"
+        return {"role": "tool", "name": name, "content": content}
+
+    def _checked(self, name: str, arguments: Any) -> dict[str, Any]:
+        if name not in self.schemas:
+            raise UserError(f"there is no tool {name}. The tools are: {', '.join(self.schemas)}.")
+        parameters = self.schemas[name]["function"]["parameters"]
+        known, required = parameters["properties"], parameters.get("required", [])
+        if not isinstance(arguments, dict) or not set(required) <= arguments.keys() <= known.keys():
+            raise UserError(f"{name} takes the arguments {', '.join(known) or '(none)'}, as a JSON object.")
+        arguments = {key: as_text(x) if known[key].get("type") == "string" else x for key, x in arguments.items()}
+        for key, value in arguments.items():
+            if not _fits(value, known[key]):
+                raise UserError(
+                    f"{key} must be {json.dumps({k: v for k, v in known[key].items() if k != 'description'})}."
+                )
+        return arguments
+
+
+def describe(name: str, function: Function) -> Schema:
+    """As transformers does: from the annotations, and a docstring with an `Args:` section in Google's style."""
+    summary, *sections = re.split(r"^(Args|Returns|Raises):", inspect.getdoc(function) or "", flags=re.MULTILINE)
+    texts = dict(zip(sections[::2], sections[1::2], strict=True))
+    explained = re.split(r"^\s*(\w+)(?: \(.*?\))?:", texts.get("Args", ""), flags=re.MULTILINE)[1:]
+    meanings = {key: " ".join(text.split()) for key, text in zip(explained[::2], explained[1::2], strict=True)}
+    try:
+        hints, parameters = typing.get_type_hints(function), inspect.signature(function).parameters
+    except (NameError, TypeError, ValueError) as error:
+        raise UserError(f"environment.tools: the parameters of {name} cannot be read: {error}.") from None
+
+    properties = {}
+    for key, parameter in parameters.items():
+        by_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if not by_keyword or (schema := _schema(hints.get(key))) is None:
+            raise UserError(
+                f"environment.tools: the parameter {key} of {name} needs a name and a type that JSON has: "
+                "str, int, float, bool, a Literal, or a list, dict or union of them."
+            )
+        properties[key] = schema | ({"description": meanings[key]} if key in meanings else {})
+    required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
+    inputs = {"type": "object", "properties": properties} | ({"required": required} if required else {})
+    described = {"name": name, "description": summary.strip(), "parameters": inputs}
+    if returned := _schema(hints.get("return")):
+        described["return"] = returned | ({"description": texts["Returns"].strip()} if "Returns" in texts else {})
+    return {"type": "function", "function": described}
+
+
+def _schema(hint: Any) -> Schema | None:
+    origin, options = get_origin(hint) or hint, get_args(hint)
+    if hint is Any:
+        return {}
+    if origin is Literal:
+        return {"type": _TYPES[type(options[0])], "enum": list(options)} if type(options[0]) in _TYPES else None
+    inner = [_schema(option) for option in options if option is not type(None)]
+    if len(schemas := [schema for schema in inner if schema is not None]) < len(inner):
+        return None
+    if origin in (typing.Union, types.UnionType):
+        union = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+        if len(schemas) > 1 and all(schema.keys() == {"type"} for schema in schemas):
+            union = {"type": sorted(schema["type"] for schema in schemas)}
+        return union | ({"nullable": True} if type(None) in options else {})
+    if origin not in _TYPES:
+        return None
+    return {"type": _TYPES[origin]} | (
+        {"items" if origin is list else "additionalProperties": schemas[-1]} if schemas else {}
+    )
+
+
+def _fits(value: Any, schema: Schema) -> bool:
+    if value is None:
+        return schema.get("nullable", False) or not schema.keys() & {"type", "anyOf"}
+    if "anyOf" in schema:
+        return any(_fits(value, option) for option in schema["anyOf"])
+    kind, wanted = _TYPES[type(value)], schema.get("type", list(_TYPES.values()))
+    if not {kind, "number" if kind == "integer" else kind} & ({wanted} if isinstance(wanted, str) else set(wanted)):
+        return False
+    items = value if isinstance(value, list) else value.values() if isinstance(value, dict) else ()
+    inner = schema.get("items") or schema.get("additionalProperties") or {}
+    return value in schema.get("enum", [value]) and all(_fits(item, inner) for item in items)

@@ -1,0 +1,138 @@
+"""Episodes of several turns. When a turn ends, its episode leaves the batch, and the others decode on.
+
+The environment's reply is added as tokens that carry no loss, and the episode goes back to the head of the line.
+Its keys are then computed again, from its ids: what was sampled is never encoded anew.
+"""
+
+import contextlib
+import operator
+import queue
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+
+from minirl.clock import clock
+from minirl.config import Config, EnvironmentConfig
+from minirl.data.episode import ENVIRONMENT, Episode
+from minirl.data.prompts import Prompt
+from minirl.data.tokenizer import Tokenizer, Tools
+from minirl.data.turns import observation_ids
+from minirl.errors import UserError
+from minirl.functions.results import Failure, Reply
+from minirl.functions.worker import Call, Program
+from minirl.functions.workers import Workers, result_of
+from minirl.progress import progress
+from minirl.rollout.arguments import Arguments
+from minirl.rollout.sampler import Sampler
+
+
+def _start(config: EnvironmentConfig, count: int) -> Workers:
+    limits = config.timeout_seconds, config.max_observation_characters
+    if config.tools:
+        return Workers(Program("environment.tools", config.tools, *limits), count, config.concurrency)
+    return Workers(Program("environment.function", (config.function,), *limits), count, config.concurrency)
+
+
+def describe_tools(config: EnvironmentConfig) -> Tools:
+    if not config.tools:
+        return []
+    with contextlib.closing(_start(config, 1)) as workers:
+        return workers.signatures[0].tools
+
+
+class Environment:
+    def __init__(self, config: Config, tokenizer: Tokenizer, arguments: Arguments, first: Prompt) -> None:
+        """Starts the workers, and tries the chat template on the `first` prompt."""
+        self._config, self._max_new_tokens = config.environment, config.rollout.max_new_tokens
+        self._tokenizer, self._arguments = tokenizer, arguments
+        self._workers = _start(self._config, self._config.workers)
+        [self._signature] = self._workers.signatures
+        self._pending: dict[Future[Reply | Failure], Episode] = {}
+        self._answered: queue.SimpleQueue[Future[Reply | Failure]] = queue.SimpleQueue()
+        try:
+            self._check(first)
+            self.warnings = arguments.check(self._config.function, self._signature)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def converse(
+        self, sampler: Sampler, episodes: Sequence[Episode], prompts: Mapping[int, Prompt], enough: Callable[[], bool]
+    ) -> Iterator[Episode]:
+        """As `Sampler.generate`, with the environment's reply after each turn."""
+        sampler.add(episodes)
+        while (sampler.is_busy or self._pending) and not enough():
+            yield from self._ask(sampler.advance(), prompts)
+            answered = self._hear(prompts, wait=not sampler.is_busy)
+            sampler.add(answered, first=True)
+            yield from (episode for episode in answered if episode.finish)
+        yield from self._ask(sampler.stop(), prompts)
+        while self._pending:  # a carried episode is always at a point where the assistant speaks
+            yield from (episode for episode in self._hear(prompts, wait=True) if episode.finish)
+
+    def _ask(self, episodes: list[Episode], prompts: Mapping[int, Prompt]) -> list[Episode]:
+        """Hands on the turns that came to their end. Gives the episodes that were cut off instead."""
+        for episode in episodes:
+            episode.turns.append({"role": "assistant", "content": self._tokenizer.completion_text(episode.last_turn)})
+            if self._config.function:
+                episode.scores.setdefault(ENVIRONMENT, 0.0)
+            if episode.finish == "stop":
+                episode.finish = None
+                future = self._workers.submit(
+                    Call(0, self._arguments.of(self._signature, [episode], prompts[episode.group]))
+                )
+                self._pending[future] = episode
+                future.add_done_callback(self._answered.put)
+        return [episode for episode in episodes if episode.finish]
+
+    def _hear(self, prompts: Mapping[int, Prompt], wait: bool) -> list[Episode]:
+        """The episodes whose replies have come. Each has either ended, or can go on."""
+        futures = []
+        if wait and self._pending:
+            with clock.charge("environment_wait"), contextlib.suppress(queue.Empty):
+                futures.append(self._answered.get(timeout=0.2))
+            progress.check_stop()
+        futures += [self._answered.get() for _ in range(self._answered.qsize())]
+        episodes = [self._pending.pop(future) for future in futures]
+        for episode, future in zip(episodes, futures, strict=True):
+            self._go_on(episode, result_of(future), prompts[episode.group])
+        return episodes
+
+    def _go_on(self, episode: Episode, reply: Reply | Failure, prompt: Prompt) -> None:
+        if isinstance(reply, Failure):
+            if self._config.function:
+                episode.finish, episode.failures[ENVIRONMENT] = "stop", reply.reason
+                return
+            reply = Reply([{"role": "tool", "content": f"Error: the call failed. {reply.reason}"}])
+        if self._config.function:
+            episode.scores[ENVIRONMENT] += reply.reward
+            episode.state = reply.state
+        if not reply.messages:
+            episode.finish = "stop"
+            return
+        ids = observation_ids(prompt.row, prompt.messages + episode.turns[:-1], reply.messages, self._tokenizer)
+        if episode.turns_taken >= self._config.max_turns or len(episode.completion_ids + ids) >= self._max_new_tokens:
+            episode.finish = "length"
+        elif max(ids, default=0) >= self._tokenizer.model_vocabulary:
+            episode.finish, episode.failures[ENVIRONMENT] = "stop", f"Its reply has the unknown token id {max(ids)}."
+        else:
+            episode.turns += reply.messages
+            episode.completion_ids += ids
+            episode.sampled += [False] * len(ids)
+
+    def _check(self, first: Prompt) -> None:
+        if self._signature.takes_batch:
+            raise UserError(f"environment.function: {self._config.function} needs a parameter `completion`.")
+        if not self._config.tools:
+            return
+        remedy = "Choose a model that was made for tools, or give its template as data.template."
+        prompt = self._tokenizer.render(first.messages)
+        for name in (tool["function"]["name"] for tool in self._signature.tools):
+            if not re.search(rf"\b{name}\b", prompt):
+                raise UserError(f"environment.tools: the chat template does not tell the model of {name}. {remedy}")
+        results = [[{"role": "tool", "name": "tool", "content": text}] for text in ("1", "2")]
+        if operator.eq(*(observation_ids(first.row, first.messages, each, self._tokenizer) for each in results)):
+            raise UserError(f"environment.tools: the chat template leaves out a tool's result. {remedy}")

@@ -1,0 +1,31 @@
+"""Between text and other values, where a file or a flag leaves the type open."""
+
+import json
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+
+def as_text(value: Any) -> Any:
+    """A number as it would be typed, so 42.0 is "42". Anything else stays as it is."""
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        return value
+    digits = format(Decimal(str(value)), "f")
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def from_json(value: Any) -> Any:
+    """What a text spells in JSON, if it spells anything."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def pairs(setting: Iterable[str]) -> dict[str, str]:
+    """From a setting whose entries are NAME=VALUE."""
+    return {name.strip(): value.strip() for name, _, value in (entry.partition("=") for entry in setting)}
+
+
+def json_pairs(setting: Iterable[str]) -> dict[str, Any]:
+    return {name: from_json(value) for name, value in pairs(setting).items()}

@@ -1,0 +1,118 @@
+"""The chat templates of real models give transformers' ids. They are read from TRL's package, which has copies."""
+
+import importlib.util
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+
+from minirl.config import DataConfig
+from minirl.data.examples import Conversations
+from minirl.data.prompts import Prompts
+from minirl.data.rows import Row
+from minirl.data.tokenizer import Tokenizer
+from minirl.data.turns import observation_ids
+from minirl.errors import UserError
+from tests import tiny
+
+QWEN, LLAMA = ("<|endoftext|>", "<|im_end|>"), ("<|begin_of_text|>", "<|eot_id|>")
+DEEPSEEK = tuple(f"<\uff5c{word}\u2581of\u2581sentence\uff5c>" for word in ("begin", "end"))
+FAMILIES = {"qwen2_5": QWEN, "qwen3": QWEN, "llama3": LLAMA, "llama3_1": LLAMA, "llama3_2": LLAMA}
+FAMILIES |= {"deepseek_r1_distill": DEEPSEEK, "deepseek_r1_distill_v2": DEEPSEEK}
+TOOLS = [{"type": "function", "function": {"name": "add", "description": "<é>", "parameters": {"type": "object"}}}]
+CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+
+
+def message(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+CHAT = [
+    message("system", "Be {{ 7 * 7 }}."),
+    message("user", "é字?"),
+    message("assistant", "One."),
+    message("user", "And?"),
+]
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture
+def both(family, tmp_path):
+    source = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates") / f"{family}.jinja"
+    template = source.read_text()
+    specials = dict.fromkeys([*FAMILIES[family], *re.findall(r"<[|\uff5c][^<>]+[|\uff5c]>", template)])
+    (tiny.write_byte_tokenizer(tmp_path, list(specials)) / "chat_template.jinja").write_text(template)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    return Tokenizer(tmp_path), lambda *messages, **options: theirs.apply_chat_template(*messages, **options)[
+        "input_ids"
+    ]
+
+
+def trained_parts(example, tokenizer):
+    parts = np.split(example.sequences[0], np.flatnonzero(np.diff(example.targets, prepend=False)))
+    return [tokenizer.text(part.tolist()) for part in parts[1::2]]
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS])
+@pytest.mark.parametrize("messages", [CHAT, CHAT[1:2]])
+def test_prompts(both, messages, tools):
+    ours, theirs = both
+    ours.follow(
+        config := DataConfig(template_options=("enable_thinking=false", "date_string=1 May"), max_prompt_tokens=9999)
+    )
+    [prompt] = Prompts(tiny.as_rows([{"prompt": messages, "tools": tools}]), ours, config).sample
+    options = {"tools": tools, "enable_thinking": False, "date_string": "1 May"}
+    assert prompt.ids == theirs(messages, add_generation_prompt=True, **options)
+
+
+def test_sft(both, family):
+    ours, theirs = both
+    messages, end = [*CHAT, message("assistant", "Two.")], FAMILIES[family][1]
+    [example] = Conversations(tiny.as_rows([{"messages": messages}]), ours, DataConfig()).sample
+    ids, expected = example.sequences[0].tolist(), theirs(messages)
+    assert ids == expected[: len(ids)] and not ours.text(expected[len(ids) :]).strip()
+    assert trained_parts(example, ours) == [
+        f"One.{end}",
+        "<think>\n\n</think>\n\n" * (family == "qwen3") + f"Two.{end}",
+    ]
+
+
+def test_sft_on_tool_calls(both, family):
+    ours, theirs = both
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    calling = message("assistant", CALL) if "deepseek" in family else message("assistant", "", tool_calls=[call])
+    messages = [message("user", "Add."), calling, message("tool", "RESULT"), message("assistant", "Two.")]
+    rows = tiny.as_rows([{"messages": messages, "tools": TOOLS}])
+    if family == "llama3":
+        with pytest.raises(UserError, match="leaves out the call of add"):
+            Conversations(rows, ours, DataConfig())
+        return
+    [example] = Conversations(rows, ours, DataConfig()).sample
+    ids, expected = example.sequences[0].tolist(), theirs(messages, tools=TOOLS)
+    assert ids == expected[: len(ids)] and not ours.text(expected[len(ids) :]).strip()
+    first, second = trained_parts(example, ours)
+    assert first == ('{"name": "add", "parameters": {"a": 1}}' if "llama" in family else CALL) + FAMILIES[family][1]
+    assert second.replace("<think>\n\n</think>\n\n", "") == f"Two.{FAMILIES[family][1]}"
+
+
+@pytest.mark.parametrize("role", ["tool", "user"])
+def test_across_turns(both, family, role):
+    ours, theirs = both
+    ours.follow(DataConfig(), TOOLS)
+    messages = CHAT[:2]
+    ids = theirs(messages, tools=TOOLS, add_generation_prompt=True)
+    for results in (["4"], [" é\n", "{{ 5 }}"]):
+        observation = [message(role, result) for result in results]
+        ids += ours.encode([CALL])[0] + ours.end_ids[:1] + observation_ids(Row({}, ""), messages, observation, ours)
+        messages = [*messages, message("assistant", CALL), *observation]
+        # DeepSeek-R1's opens the reasoning for sampling, and drops it from the past. What was sampled has to stay.
+        past, opening = re.fullmatch(r"(.*?)(<think>\n)?", ours.text(ids), re.DOTALL).groups("")
+        assert ours.encode([past.replace("<think>\n", "") + opening])[0] == theirs(
+            messages, tools=TOOLS, add_generation_prompt=True
+        )

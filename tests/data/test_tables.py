@@ -1,0 +1,185 @@
+"""Every format, however it was saved, gives the rows that were written."""
+
+import csv
+import gzip
+import io
+import json
+import random
+import sys
+
+import datasets
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from minirl import recipe as recipes
+from minirl.config import DataConfig
+from minirl.data.mixture import open_rows
+from minirl.data.text_tables import ROW_BYTES
+from minirl.errors import UserError
+
+PIECES = [
+    "a",
+    "é",
+    "字",
+    "😀",
+    " ",
+    ",",
+    ";",
+    "\t",
+    '"',
+    "'",
+    "\n",
+    "\\",
+    "{",
+    "}",
+    "\u2028",
+    "\x85",
+    "…",
+    "null",
+    "{{ 7 }}",
+]
+
+
+def read(*paths, **settings):
+    return [row.columns for row in open_rows(list(map(str, paths)), DataConfig(**settings))]
+
+
+def as_text(rows, kind, generator):
+    if kind == "json":
+        return json.dumps(rows, ensure_ascii=generator.random() < 0.5, indent=generator.choice([None, 2]))
+    if kind == "jsonl":
+        lines = [json.dumps(row, ensure_ascii=generator.random() < 0.5) for row in rows]
+        return "".join(line + generator.choice(["\n", "\n\n", "\n \n", "\n{}\n"]) for line in lines)
+    delimiter = "\t" if kind == "tsv" else generator.choice(",;\t" if len(rows[0]) > 1 else ",")
+    quoting, file = generator.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), io.StringIO()
+    writer = csv.writer(file, delimiter=delimiter, quoting=quoting, lineterminator="\n")
+    writer.writerows([[]] * generator.randint(0, 1) + [list(rows[0])] + [row.values() for row in rows])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "json", "csv", "tsv", "parquet"])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_rows_come_back_as_they_were(tmp_path, kind, seed):
+    generator = random.Random(seed)
+    for _ in range(30):
+        names = generator.sample(["prompt", "réponse", "a b", "x.y"], generator.randint(1, 4))
+        rows = [
+            {name: "".join(["q", *generator.choices(PIECES, k=generator.randint(0, 6))][::-1]) for name in names}
+            for _ in range(generator.randint(1, 5))
+        ]
+        saved, path = list(rows), tmp_path / f"rows.{kind}"
+        saved.insert(generator.randint(0, len(rows)), dict.fromkeys(names, generator.choice([None, ""])))
+        if kind == "parquet":
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(saved), path, row_group_size=2)
+        else:
+            text = as_text(saved, kind, generator).replace("\n", generator.choice(["\n", "\r\n", "\r"]))
+            content = (generator.choice(["", "\ufeff"]) + generator.choice([text, text.rstrip("\r\n")])).encode()
+            if generator.random() < 0.3:
+                path, content = tmp_path / f"ROWS.{kind.upper()}.GZ", gzip.compress(content)
+            path.write_bytes(content)
+        assert read(path) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "sep=;\nprompt;answer\nq, r;1\n"),
+        ("a.csv", 'prompt, answer\n"q, r", 1\n'),
+        ("a.csv", 'prompt ,answer,,\n"q, r",1,,\n,,,\nprompt ,answer,,\n'),
+        ("a.csv", ',prompt,answer\n0,"q, r",1\n'),
+        ("a.json", '{"prompt": "q, r", "answer": "1"}\n'),
+        ("a.jsonl", '[{"prompt": "q, r", "answer": "1"}]'),
+        ("a", '\ufeff  {"prompt": "q, r", "answer": "1"}\n\ufeff\n'),
+    ],
+)
+def test_other_habits(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    assert read(tmp_path / name) == [{"prompt": "q, r", "answer": "1"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b'prompt,answer\n"two\nlines",1\nq, r,1\n', "line 4: the row has 3 cells, but line 1 names 2"),
+        ("a.csv", b"prompt,answer\nq\nr,1\n", "line 2: the row has 1 cells"),
+        ("a.csv", b"My sums\nprompt,answer\n", "line 2: .*Nothing may stand above"),
+        ("a.csv", b'prompt,answer\nq,1\n"r,2\ns,3\n', "line 3: a quote is left open"),
+        ("a.tsv", b'prompt\tanswer\n"Go" he said\t1\n', "line 2: a quote"),
+        ("a.csv", b"prompt,prompt\nq,r\n", "line 1: two columns"),
+        ("a.csv", b"a,b;c\n1,2;3\n", "line 1: both ',' and ';'"),
+        ("a.csv", b"prompt\nq\ncaf\xe9\n", "line 3: not UTF-8"),
+        ("a.csv", "prompt,answer\nq,1\n".encode("utf-16"), "line 1: not UTF-8"),
+        ("a.jsonl", '{"prompt": "q"}\n'.encode("utf-16"), "line 1: not UTF-8"),
+        ("a.csv", b"prompt,answer\n", "has no rows"),
+        ("a.json", b'[\n{"prompt": "q"},\n{"prompt" "r"}]', "line 3: not valid JSON"),
+        ("a.json", b'[{"prompt": "q"}, 7]', "row 2: not a JSON object"),
+        ("a.jsonl.gz", b"{}", "Not a gzipped file"),
+        ("a.jsonl.gz", gzip.compress(b'{"prompt": "q"}\n')[:-9], "ended before"),
+        ("a.parquet", b"version 1", "cannot be read as Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "go by their suffix"),
+        ("a.jsonl.gz", gzip.compress(b"\n" + b"x" * 8 * ROW_BYTES, 1), "line 2: .*limit of 4 MiB"),
+        ("a.csv", b'prompt\n"' + b"x" * 99 + (b"\n" + b"x" * 99) * 50_000, "line 2: .*limit of 4 MiB"),
+        ("a.json", b'[{"prompt": "' + b"x" * ROW_BYTES + b'"}]', "row 1: .*limit of 4 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path / name)
+
+
+def test_patterns_and_links(tmp_path, recipe):
+    (odd := tmp_path / "run[1]" / "deep").mkdir(parents=True)
+    for name in ("b", "a"):
+        (odd / f"{name}.csv").write_text(f"prompt\n{name}")
+    assert read(odd.parent / "**/*.csv", odd / "a.csv") == [{"prompt": name} for name in "aba"]
+    (odd / "a.csv").rename(tmp_path / "blob")
+    (odd / "a.csv").symlink_to(tmp_path / "blob")  # as in the hub's cache
+    assert read(*recipes.parse([str(recipe), "--data.train", str(odd / "a.csv")]).data.train) == [{"prompt": "a"}]
+    for source, message in [
+        (odd / "*.tsv", "No file matches"),
+        (odd, "is a folder"),
+        (tmp_path / "c.csv", "No such file"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            read(source)
+
+
+def test_a_file_that_changes_under_a_run_is_noticed(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "q"}')
+    rows = open_rows([str(path)], DataConfig())
+    path.write_text('{"prompt": "r"}')
+    with pytest.raises(UserError, match="line 1: the file has changed"):
+        list(rows)
+
+
+def test_a_hub_data_set_with_its_subset_and_split(tmp_path, monkeypatch):
+    """The library takes a folder for a repository, so it is the real one that reads the name."""
+    (repository := tmp_path / "repository").mkdir()
+    card = "---\nconfigs:\n"
+    for subset in ("main", "other"):
+        card += f"- config_name: {subset}\n  data_files:\n"
+        for split in ("train", "test"):
+            card += f"  - split: {split}\n    path: {subset}-{split}.jsonl\n"
+            (repository / f"{subset}-{split}.jsonl").write_text(f'{{"prompt": "{subset} {split}"}}\n' * 3)
+    (repository / "README.md").write_text(card + "---\n")
+    load, places = datasets.load_dataset, {"owner/sums": str(repository)}
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(
+        datasets,
+        "load_dataset",
+        lambda name, *more, **options: load(places[name], *more, **options, cache_dir=tmp_path),
+    )
+    assert read("owner/sums:main") == [{"prompt": "main train"}] * 3
+    assert read("owner/sums:other:test[:2]") == [{"prompt": "other test"}] * 2
+    with pytest.raises(UserError, match=r"owner/sums:mian is no file.*main"):
+        read("owner/sums:mian")
+
+
+@pytest.mark.parametrize(("source", "module"), [("owner/sums", "datasets"), ("a.parquet", "pyarrow")])
+def test_a_missing_extra_is_named(monkeypatch, source, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(UserError, match=f"pip install {module}"):
+        read(source)
