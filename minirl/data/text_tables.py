@@ -9,7 +9,6 @@ import os
 import re
 import tempfile
 import weakref
-import zlib
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,9 +18,10 @@ from minirl.data.rows import Row
 from minirl.errors import UserError
 
 ROW_BYTES = 4 * 2**20
+_BUFFER_BYTES = 2**20
 _BOM = "\xef\xbb\xbf"
-_BLANK = r'"[^"]*"\s*:\s*(?:null|NaN|"")\s*'
-_EMPTY_OBJECT = re.compile(rf"\s*(?:\{{\s*(?:{_BLANK},?\s*)*\}}\s*)?")
+_BLANK = r'"[^"]*+"\s*+:\s*+(?:null|NaN|"")\s*+'
+_EMPTY_OBJECT = re.compile(rf"\s*+(?:\{{\s*+(?:{_BLANK},?\s*+)*+\}}\s*)?")
 _DELIMITERS = ",;\t|"
 csv.field_size_limit(max(ROW_BYTES, csv.field_size_limit()))
 
@@ -36,23 +36,27 @@ def open_bytes(path: Path) -> io.BufferedIOBase:
 
 class _TextTable:
     def __init__(self, path: Path) -> None:
-        self._path, self._spans = path, array("q")  # for each row: its line, its first byte, its size and its checksum
+        self._path, self._spans = path, array("q")  # for each row: its line, its first byte and its size
         self._line = self._offset = 0  # of all that has been scanned
         self._zipped = path.suffix.lower() == ".gz"  # then rows are read from an unzipped copy
-        self._file = tempfile.TemporaryFile() if self._zipped else path.open("rb")  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=_BUFFER_BYTES) if self._zipped else path.open("rb")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         # In Latin-1 a character is a byte, so lengths are offsets. A row is decoded properly when it is read.
-        with io.TextIOWrapper(open_bytes(path), "latin-1", newline="") as file:  # type: ignore[type-var]
+        with io.TextIOWrapper(io.BufferedReader(open_bytes(path), _BUFFER_BYTES), "latin-1", newline="") as file:  # type: ignore[type-var]
             self._scan(self._lines(file))
         self._file.flush()
+        self._modified = os.fstat(self._file.fileno()).st_mtime_ns
 
     def __len__(self) -> int:
-        return len(self._spans) // 4
+        return len(self._spans) // 3
 
     def __getitem__(self, number: int) -> Row:
-        line, offset, size, checksum = self._spans[4 * number : 4 * number + 4]
-        if zlib.crc32(content := os.pread(self._file.fileno(), size, offset)) != checksum:
-            raise UserError(f"{self._place(line)}: the file has changed since it was opened.")
+        line, offset, size = self._spans[3 * number : 3 * number + 3]
+        if os.fstat(self._file.fileno()).st_mtime_ns != self._modified:
+            raise UserError(f"{self._path} has changed since it was opened.")
+        return self._row(os.pread(self._file.fileno(), size, offset), line)
+
+    def _row(self, content: bytes, line: int) -> Row:
         return Row(self._parse(self._decode(content, line), self._place(line)), self._place(line))
 
     def _scan(self, lines: Iterator[str]) -> None:
@@ -70,10 +74,6 @@ class _TextTable:
                 self._file.write(line.encode("latin-1"))
             yield line.removeprefix(_BOM)  # on any line, since files get joined
 
-    def _note(self, text: str, line: int) -> None:
-        """A row that ends where the scan stands."""
-        self._spans.extend((line, self._offset - len(text), len(text), zlib.crc32(text.encode("latin-1"))))
-
     def _decode(self, content: bytes, line: int) -> str:
         try:
             return content.decode()
@@ -88,9 +88,9 @@ class JsonLines(_TextTable):
     def _scan(self, lines: Iterator[str]) -> None:
         for text in lines:
             if not _EMPTY_OBJECT.fullmatch(text):
-                self._note(text, self._line)
-                if not (text.startswith("{") and text.rstrip().endswith("}")):
-                    self[len(self) - 1]  # such a line is likely broken, and that is best found now
+                self._spans.extend((self._line, self._offset - len(text), len(text)))
+                if text[0] != "{" or "}" not in text[-3:]:
+                    self._row(text.encode("latin-1"), self._line)  # it is likely broken, and that is best found now
 
     def _parse(self, text: str, place: str) -> dict[str, Any]:
         rule = "JSON Lines has one whole {...} object on each line."
@@ -127,8 +127,9 @@ class Csv(_TextTable):
         with self._errors(held):
             for cells in csv.reader(holding(), **self._dialect):
                 if "".join(cells).strip() and cells != header:  # joined files repeat their header
-                    self._check_width(cells, line := self._line - len(held) + 1)
-                    self._note("".join(held), line)
+                    line, size = self._line - len(held) + 1, sum(map(len, held))
+                    self._check_width(cells, line)
+                    self._spans.extend((line, self._offset - size, size))
                 held.clear()
 
     def _read_header(self, text: str, delimiters: str) -> list[str]:

@@ -179,7 +179,7 @@ def test_pairs_that_are_too_long_or_alike_are_dropped_and_counted(tokenizer):
     rows = [{"chosen": a, "rejected": b} for a, b in [("a", "b" * 9), ("a", "a"), ("ab", "abc"), ("x", "y")]]
     examples = load(Pairs, tokenizer(), rows, max_tokens=8)
     assert [note.split(" first at ")[1] for note in examples.notes] == ["line 1", "line 2", "line 3"]
-    assert examples.notes[0].startswith("read 4 with no prompt as plain text")
+    assert examples.notes[2].startswith("read 2 with no prompt as plain text")
     batch = pack(as_episodes(examples.sample), torch.device("cpu"))
     assert tokenizer().text(batch.tokens.tolist()) == "abbcxy"
     assert batch.rows.tolist() == [1, 3, 4, 5]

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 import random
 import sys
 
@@ -149,9 +150,10 @@ def test_patterns_and_links(tmp_path, recipe):
 
 def test_a_file_that_changes_under_a_run_is_noticed(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"prompt": "q"}')
+    os.utime(path, (0, 0))
     rows = open_rows([str(path)], DataConfig())
     path.write_text('{"prompt": "r"}')
-    with pytest.raises(UserError, match="line 1: the file has changed"):
+    with pytest.raises(UserError, match="has changed"):
         list(rows)
 
 
