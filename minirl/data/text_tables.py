@@ -42,7 +42,7 @@ class _TextTable:
         self._file = tempfile.TemporaryFile(buffering=_BUFFER_BYTES) if self._zipped else path.open("rb")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         # In Latin-1 a character is a byte, so lengths are offsets. A row is decoded properly when it is read.
-        with io.TextIOWrapper(io.BufferedReader(open_bytes(path), _BUFFER_BYTES), "latin-1", newline="") as file:  # type: ignore[type-var]
+        with io.TextIOWrapper(io.BufferedReader(open_bytes(path), _BUFFER_BYTES), "latin-1", newline="") as file:
             self._scan(self._lines(file))
         self._file.flush()
         self._modified = os.fstat(self._file.fileno()).st_mtime_ns

@@ -4,6 +4,7 @@ The groups are dealt round, oldest first. A rank stops once its share of the ste
 them all that may not be carried again. So it stops by counting, never by the clock, and needs no word from the others.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -33,10 +34,17 @@ class Quota:
         return cls(own, len(range(rank, wanted, ranks)), due_below)
 
     def is_met(self) -> bool:
-        unfinished = {episode.group for episode in self.episodes if not episode.finish}
-        return len(self.finished()) == self.groups and all(group >= self.due_below for group in unfinished)
+        due = (group for group in self._by_group if group[0].group < self.due_below)
+        return all(map(_has_finished, due)) and len(self.finished()) == self.groups
 
     def finished(self) -> list[int]:
         """The oldest groups that have, up to the quota."""
-        groups = [group[0].group for group in by_group(self.episodes) if all(episode.finish for episode in group)]
-        return groups[: self.groups]
+        return [group[0].group for group in self._by_group if _has_finished(group)][: self.groups]
+
+    @functools.cached_property
+    def _by_group(self) -> list[list[Episode]]:
+        return by_group(self.episodes)
+
+
+def _has_finished(group: list[Episode]) -> bool:
+    return all(episode.finish for episode in group)
