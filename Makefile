@@ -18,7 +18,7 @@ lint: .venv/.dev
 
 .venv/.run: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable .
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[plot]"
 	touch $@
 
 .venv/.dev: .venv/.run

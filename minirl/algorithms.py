@@ -63,6 +63,8 @@ def unused_settings(config: Config) -> list[str]:
     only_if = {  # by the start of their names
         ("rollout.", "reward.", "loss.", "critic.", "model.teacher"): not supervised,
         ("optim.mini_batches", "optim.ppo_epochs", "data.max_prompt_tokens", "data.long_prompts"): not supervised,
+        ("run.show_sample_every",): not supervised,
+        ("run.hub_private",): bool(config.run.hub_repo),
         ("run.log_samples", "system.decode_batch", "system.kv_pool_tokens", "system.sampler_memory"): not supervised,
         ("system.frozen_models",): any(role not in UPDATE_PHASES for role in model_settings(config)),
         ("environment.function",): not supervised,

@@ -1,44 +1,35 @@
 """The commands. torch is imported late, so that `--help` does not wait for it."""
 
 import argparse
-import functools
-import gc
-import importlib
 import json
 import math
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import tyro
 
-from minirl import recipe
-from minirl.algorithms import is_supervised
-from minirl.config import Config
-from minirl.engine.launcher import Launcher
+from minirl import launch, recipe
+from minirl.config import Config, override
 from minirl.errors import SharedError, Stopped, UserError, suggest
 from minirl.report.console import say
 
 _USAGE = """\
-usage: minirl train [RECIPE] [--section.key VALUE ...]
-       minirl plan [RECIPE] [--section.key VALUE ...] --gpus N --gpu-memory-gib G [--json]
-       minirl preview [RECIPE] [--section.key VALUE ...] [--rows N]
-       minirl score FILE [RECIPE] [--section.key VALUE ...]
-       minirl export RUN_DIR [--step N] [--output FOLDER] [--dtype DTYPE]
+usage: minirl train [RECIPE] [--section.key VALUE ...]        train a model
+       minirl plan [RECIPE] [...] --gpus N --gpu-memory-gib G   say whether the run fits
+       minirl preview [RECIPE] [...]                            show the rows as the model will see them
+       minirl score FILE [RECIPE] [...]                         give the rewards of a file's completions
+       minirl eval [RECIPE] [...] [--samples N]                 measure a model's reward and pass@k
+       minirl plot RUN_DIR [RUN_DIR ...]                        draw the curves
+       minirl export RUN_DIR [--step N]                         write a checkpoint as a Hugging Face folder
 
 Each command has a --help. For several ranks: torchrun --nproc-per-node N -m minirl train"""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands: dict[str, Callable[[list[str]], None]] = {
-        "train": _train,
-        "plan": _plan,
-        "preview": _preview,
-        "score": _score,
-        "export": _export,
-    }
+    commands = {each.__name__[1:]: each for each in (_train, _plan, _preview, _score, _eval, _plot, _export)}
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
@@ -48,8 +39,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         else:
             raise UserError(f"There is no command {command}. {suggest(command, commands)}")
     except UserError as error:
-        say(f"error: {error}", sys.stderr)
+        if not isinstance(error, SharedError):  # the first rank has told of that
+            _tell(error)
         sys.exit(1)
+    except Stopped as stop:
+        sys.exit(128 + stop.args[0])
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
@@ -57,68 +51,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
+def _tell(error: UserError) -> None:
+    say(f"error: {error}", sys.stderr)
+
+
 def _train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         recipe.parse(arguments)  # prints the help and exits
-
-    launcher = Launcher()
-    with launcher.outlived_by_nothing():
-        _import_torch()
-        from minirl import rl, supervised
-        from minirl.engine.heartbeat import Heartbeat
-        from minirl.engine.ranks import Ranks
-        from minirl.engine.rendezvous import Rendezvous
-        from minirl.progress import computing, progress
-
-        rendezvous = Rendezvous.attend()
-    exit_code, heartbeat = 0, Heartbeat(rendezvous, launcher)
-    mistake = None
-    try:
-        heartbeat.configure(config := recipe.parse(arguments))
-    except UserError as error:
-        mistake = error  # it waits until the ranks can agree on who reports it
-    with heartbeat:
-        with progress.shown_by(computing()):
-            ranks = Ranks.join(rendezvous)
-        heartbeat.follow(ranks)
-        try:
-            with ranks.together():
-                if mistake:
-                    raise mistake
-            (supervised if is_supervised(config) else rl).train(config, ranks)
-        except Stopped as stop:
-            exit_code = 128 + stop.args[0]
-        except SharedError as error:
-            exit_code = 1
-            if ranks.is_first:
-                say(f"error: {error}", sys.stderr)
-        ranks.meet()  # torchrun ends every rank as soon as one exits with an error
-    ranks.leave()
-    if exit_code:
-        sys.exit(exit_code)
-
-
-@functools.cache
-def _import_torch() -> None:
-    # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # On a card, one block of memory that grows leaves far fewer gaps than many of fixed size.
-    if "PYTORCH_ALLOC_CONF" not in os.environ:
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    # torch makes a great many lasting objects. Scanning them slows the start, the exit and the odd step.
-    gc.disable()
-    importlib.import_module("torch._dynamo")
-    importlib.import_module("minirl.rl")
-    gc.freeze()
-    gc.enable()
+    launch.as_a_rank(lambda: recipe.parse(arguments), launch.run_loop, _tell)
 
 
 def _plan(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "minirl plan [RECIPE] [--section.key VALUE ...]",
-        description="Say whether a run fits, and with which settings. It reads config.json, and needs no GPU.",
-        epilog="The recipe and the settings are those of minirl train. It exits with 1 if the run cannot fit.",
-        allow_abbrev=False,
+    parser = _parser(
+        "plan", "Say whether a run fits, and with which settings, or exit with 1. It reads only config.json."
     )
     parser.add_argument("--gpus", type=_positive(int), default=1, metavar="N", help="over all nodes (default: 1)")
     parser.add_argument("--gpu-memory-gib", type=_positive(float), default=80, metavar="G", help="(default: 80)")
@@ -127,7 +72,8 @@ def _plan(arguments: list[str]) -> None:
         "--host-memory-gib", type=_positive(float), default=math.inf, metavar="G", help="of a node (default: enough)"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    cards, config = _parse(parser, arguments, "plan")
+    cards, settings = parser.parse_known_args(arguments)
+    config = _settings(settings, cards, "plan")
 
     from minirl.engine import planner
     from minirl.engine.plan import Machine, Setup
@@ -143,14 +89,10 @@ def _plan(arguments: list[str]) -> None:
 
 
 def _preview(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "minirl preview [RECIPE] [--section.key VALUE ...]",
-        description="Show the first rows as the model will see them, and check all. It needs no weights and no GPU.",
-        epilog="The recipe and the settings are those of minirl train.",
-        allow_abbrev=False,
-    )
+    parser = _parser("preview", "Show the first rows as the model will see them, and check all. It needs no weights.")
     parser.add_argument("--rows", type=_positive(int), default=3, metavar="N", help="how many to show (default: 3)")
-    own, config = _parse(parser, arguments, "preview")
+    own, settings = parser.parse_known_args(arguments)
+    config = _settings(settings, own, "preview")
 
     from minirl.preview import preview
 
@@ -158,32 +100,74 @@ def _preview(arguments: list[str]) -> None:
 
 
 def _score(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(
-        "minirl score FILE [RECIPE] [--section.key VALUE ...]",
-        description="Print a JSON line with the reward of each row's `completion`. It needs no weights and no GPU.",
-        epilog="The recipe and the settings are those of minirl train. It exits with 1 if a function fails on a row.",
-        allow_abbrev=False,
-    )
-    if not arguments or arguments[0].startswith("-"):
-        parser.parse_known_args(arguments)  # for --help
-        raise UserError("Give the file first: minirl score FILE [RECIPE] [--section.key VALUE ...]")
-    if len(arguments) == 1:
-        raise UserError("Give the rewards too: a recipe after the file, or --reward.functions.")
-    _, config = _parse(parser, arguments[1:], "score")
+    parser = _parser("score FILE", "Print a JSON line with the reward of each row's `completion`. It needs no weights.")
+    own, file_and_settings = parser.parse_known_args(arguments)
+    if len(file_and_settings) < 2 or file_and_settings[0].startswith("-"):
+        raise UserError("Give the file, and then a recipe or the rewards: minirl score FILE --reward.functions math")
+    config = _settings(file_and_settings[1:], own, "score")
 
     from minirl.score import score
 
-    score(arguments[0], config)
+    score(file_and_settings[0], config)
 
 
-def _parse(parser: argparse.ArgumentParser, arguments: list[str], command: str) -> tuple[argparse.Namespace, Config]:
-    """A command's own flags, and the run's settings."""
+def _eval(arguments: list[str]) -> None:
+    parser = _parser(
+        "eval", "Measure the reward and pass@k of model.path on the held-out rows, on any number of ranks."
+    )
+    parser.add_argument("--samples", type=_positive(int), default=1, metavar="N", help="for each prompt (default: 1)")
+    parser.add_argument("--greedy", action="store_true", help="the same as --rollout.temperature 0")
+    parser.add_argument("--pass-reward", type=float, default=1, metavar="R", help="the least that passes (default: 1)")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="for the completions (default: beside run.dir)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
     own, settings = parser.parse_known_args(arguments)
-    for flag in (word.partition("=")[0] for word in settings if word.startswith("--")):
+
+    def configure() -> Config:
+        config = override(_settings(settings, own, "eval"), {"rollout.temperature": 0.0} if own.greedy else {})
+        if own.samples > 1 and config.rollout.temperature == 0:
+            raise UserError("Greedy completions of a prompt are all the same. Leave out --samples, or sample.")
+        return config
+
+    def work(config: Config, ranks: Any) -> None:
+        from minirl.evaluate import Options, evaluate
+
+        evaluate(Options(own.samples, own.pass_reward, own.output, own.json), config, ranks)
+
+    launch.as_a_rank(configure, work, _tell)
+
+
+def _plot(arguments: list[str]) -> None:
+    def plot(run_dirs: list[Path], /, output: Path | None = None) -> None:
+        """Draw the curves of one run, or of several together.
+
+        Args:
+            run_dirs: The run folders.
+            output: A .png, .svg or .pdf. By default curves.png: in the run folder, or for several, here.
+        """
+        from minirl.report import plot
+
+        if not run_dirs:
+            raise UserError("Give a run folder: minirl plot RUN_DIR [RUN_DIR ...]")
+        output = output or (run_dirs[0] if len(run_dirs) == 1 else Path()) / "curves.png"
+        plot.plot(run_dirs, output)
+        say(f"The curves are in {output}")
+
+    tyro.cli(plot, args=arguments, prog="minirl plot")
+
+
+def _parser(command: str, description: str) -> argparse.ArgumentParser:
+    """For a command that takes a run's settings, and flags of its own."""
+    epilog = "The recipe and the settings are those of minirl train."
+    usage = f"minirl {command} [RECIPE] [--section.key VALUE ...]"
+    return argparse.ArgumentParser(usage, description=description, epilog=epilog, allow_abbrev=False)
+
+
+def _settings(words: list[str], own: argparse.Namespace, command: str) -> Config:
+    for flag in (word.partition("=")[0] for word in words if word.startswith("--")):
         if "." not in flag and flag != "--algorithm":
             names = [f"--{name.replace('_', '-')}" for name in vars(own)]
             raise UserError(f"There is no flag {flag}. {suggest(flag, [*names, '--section.key'])}")
-    return own, recipe.parse(settings, command)
+    return recipe.parse(words, command)
 
 
 def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:

@@ -125,10 +125,7 @@ class Collector:
 
     def _sample(self, own: list[Episode], prompts: Mapping[int, Prompt], enough: Callable[[], bool]) -> None:
         with self._ranks.together(phase_after="exchange"), clock.charge("decode"):
-            if environment := self._functions.environment:
-                self.rewards.score(own, environment.converse(self._sampler, own, prompts, enough), prompts)
-            else:
-                self.rewards.score(own, self._sampler.generate(own, enough), prompts)
+            self._functions.roll_out(self._sampler, own, prompts, enough)
 
     def _with_model_scores(self, episodes: list[Episode]) -> list[Episode]:
         if self.rewards.model:

@@ -27,7 +27,7 @@ class ModelConfig:
     """The model to train."""
 
     path: str = ""
-    """A Hugging Face folder or hub name: Llama, SmolLM2, Qwen2, Qwen2.5, Qwen3 or Mistral."""
+    """A Hugging Face folder, or NAME[@REVISION] on the hub: Llama, SmolLM2, Qwen2, Qwen2.5, Qwen3 or Mistral."""
     teacher: str = ""
     """The model to distil from. It needs the same vocabulary."""
 
@@ -246,10 +246,18 @@ class RunConfig:
     """How many with the best evaluation to keep as well. Above 0, each evaluation saves one."""
     log_samples: int = 32
     """Episodes written to `samples.jsonl` in each step."""
+    show_sample_every: int = 10
+    """Steps between completions on the console, from the first. 0 is off."""
+    loggers: tuple[Literal["wandb", "tensorboard"], ...] = ()
+    """Where the metrics go, beside `metrics.jsonl`."""
     trace_step: int = 0
     """Above 0, the step of which rank 0 writes a torch profiler trace, as `trace.json`."""
     export_dtype: Auto | Dtype = "auto"
     """The dtype of `model/`. By default the one that the run computed in."""
+    hub_repo: str = ""
+    """OWNER/NAME on the hub, to upload `model/` to at the end. The token is checked at the start."""
+    hub_private: bool = True
+    """Whether that repository is made private, if it is new."""
     trial_steps: int = 0
     """Above 0, only take this many steps at maximum lengths, with random weights and made-up rows, and save nothing."""
 

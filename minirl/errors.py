@@ -2,6 +2,9 @@
 
 import difflib
 import importlib
+import importlib.util
+import os
+import re
 import signal
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,11 +39,22 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known) or '(none)'}."
 
 
-def import_extra(module: str, extra: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
+def require_extra(package: str, extra: str, purpose: str) -> None:
+    if not importlib.util.find_spec(package):
         raise UserError(
-            f"{purpose} needs {error.name}, which is not installed. It comes with the extra {extra}: "
-            f"in a clone, pip install '.[{extra}]', or anywhere, pip install {module.partition('.')[0]}."
-        ) from None
+            f"{purpose} needs {package}, which is not installed: pip install {package}, "
+            f"or in a clone, pip install '.[{extra}]'."
+        )
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    require_extra(module.partition(".")[0], extra, purpose)
+    return importlib.import_module(module)
+
+
+def without_tokens(error: Exception) -> str:
+    """A client's error on one line. It may quote a header, and with it a secret."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    for secret in filter(None, (os.environ.get(name, "").strip() for name in ("HF_TOKEN", "WANDB_API_KEY"))):
+        text = text.replace(secret, "***")
+    return re.sub(r"\bhf_[A-Za-z0-9]{20,}|(?<=Bearer )\S+", "***", text)

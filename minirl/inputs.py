@@ -1,20 +1,26 @@
 """A run's data and the user's functions, opened and checked against each other. None of it needs weights or ranks."""
 
 import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from minirl.config import Config
+from minirl.algorithms import Role
+from minirl.config import Config, override
+from minirl.data.episode import Episode
 from minirl.data.examples import Conversations, Examples, Pairs
-from minirl.data.mixture import train_and_held_out
-from minirl.data.prompts import Prompts
+from minirl.data.mixture import Rows, train_and_held_out
+from minirl.data.prompts import Prompt, Prompts
 from minirl.data.tables import hub_cache_bytes, is_hub_name
 from minirl.data.tokenizer import Tokenizer
+from minirl.errors import UserError
 from minirl.progress import progress
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.environment import Environment, describe_tools
 from minirl.rollout.reward_model import RewardModel
 from minirl.rollout.rewards import Rewards
+from minirl.rollout.sampler import Sampler
+from minirl.sources import Source
 
 Data = TypeVar("Data", Prompts, Examples)
 _EXAMPLES = {"sft": Conversations, "reward_model": Pairs}
@@ -22,13 +28,24 @@ _EXAMPLES = {"sft": Conversations, "reward_model": Pairs}
 
 def read_data(config: Config, tokenizer: Tokenizer) -> tuple[Prompts, Prompts] | tuple[Examples, Examples]:
     """To train on, and held out. From here on, the tokenizer renders as the settings say."""
-    tokenizer.follow(config.data, describe_tools(config.environment))
-    downloads = any(map(is_hub_name, config.data.train + config.data.eval))
-    with progress.shown_by(hub_cache_bytes) if downloads else contextlib.nullcontext():
-        train, held_out = train_and_held_out(config.data, config.run.seed)
+    train, held_out = _open(config, tokenizer)
     if kind := _EXAMPLES.get(config.algorithm):
         return kind(train, tokenizer, config.data), kind(held_out, tokenizer, config.data, held_out=True)
     return Prompts(train, tokenizer, config.data), Prompts(held_out, tokenizer, config.data, held_out=True)
+
+
+def read_held_out(config: Config, tokenizer: Tokenizer) -> Prompts:
+    if not (config.data.eval or (config.data.eval_fraction and config.data.train)):
+        raise UserError("There are no held-out rows. Give --data.eval, or --data.eval-fraction of data.train.")
+    config = override(config, {"data.train": ()}) if config.data.eval else config
+    return Prompts(_open(config, tokenizer)[1], tokenizer, config.data, held_out=True)
+
+
+def _open(config: Config, tokenizer: Tokenizer) -> tuple[Rows, Rows]:
+    tokenizer.follow(config.data, describe_tools(config.environment))
+    downloads = any(map(is_hub_name, config.data.train + config.data.eval))
+    with progress.shown_by(hub_cache_bytes) if downloads else contextlib.nullcontext():
+        return train_and_held_out(config.data, config.run.seed)
 
 
 @dataclass(frozen=True)
@@ -41,18 +58,32 @@ class Functions:
     def warnings(self) -> list[str]:
         return self.rewards.warnings + (self.environment.warnings if self.environment else [])
 
+    def roll_out(
+        self,
+        sampler: Sampler,
+        episodes: Sequence[Episode],
+        prompts: Mapping[int, Prompt],
+        enough: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Sample, until there is `enough`, and score each episode as it ends. No other rank has a part in this."""
+        if self.environment:
+            ending = self.environment.converse(sampler, episodes, prompts, enough)
+        else:
+            ending = sampler.generate(episodes, enough)
+        unfinished = sum(not episode.finish for episode in episodes)
+        self.rewards.score(episodes, progress.counted(ending, unfinished, "sampling"), prompts)
+
 
 def start_functions(
-    config: Config, train: Prompts, held_out: Prompts, model: RewardModel | None, stack: contextlib.ExitStack
+    config: Config, datasets: Sequence[Prompts], sources: Mapping[Role, Source], stack: contextlib.ExitStack
 ) -> Functions:
     """Their workers run until the `stack` closes."""
-    tokenizer, environment = train.tokenizer, None
-    if model:
-        model.check(train.sample + held_out.sample)
-    arguments = Arguments(config, tokenizer, [[prompt.row for prompt in data.sample] for data in (train, held_out)])
+    tokenizer, first, model, environment = datasets[0].tokenizer, datasets[0].sample[0], None, None
+    if source := sources.get("reward_model"):
+        model = RewardModel(source.shape, source.tokenizer, tokenizer, config.reward.model_weight)
+        model.check([prompt for data in datasets for prompt in data.sample])
+    arguments = Arguments(config, tokenizer, [[prompt.row for prompt in data.sample] for data in datasets])
     rewards = stack.enter_context(contextlib.closing(Rewards(config.reward, arguments, model)))
     if config.environment.is_set:
-        environment = stack.enter_context(
-            contextlib.closing(Environment(config, tokenizer, arguments, train.sample[0]))
-        )
+        environment = stack.enter_context(contextlib.closing(Environment(config, tokenizer, arguments, first)))
     return Functions(arguments, rewards, environment)

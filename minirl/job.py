@@ -24,15 +24,16 @@ from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
 from minirl.errors import UserError
 from minirl.inputs import Data, Functions, read_data, start_functions
-from minirl.model.compiling import portable_kernels
 from minirl.model.folder import Description, Weights
 from minirl.progress import computing, progress
 from minirl.report import plans
 from minirl.report.console import say
+from minirl.report.hub import prepare_upload
 from minirl.report.introduction import introduction
+from minirl.report.loggers import check_loggers
 from minirl.report.run_folder import RunFolder
-from minirl.rollout.reward_model import RewardModel
 from minirl.sources import Source, find_sources
+from minirl.unsharded import kernels_for
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,7 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
                 if ranks.is_first:
                     _begin(job)
         memory.cap(ranks.device, config.system.memory_limit_gib)
-        if job.plan.attention == "portable" and ranks.device.type == "cuda":
-            stack.enter_context(portable_kernels())
+        stack.enter_context(kernels_for(job.plan, ranks.device))
         try:
             yield job
         except torch.OutOfMemoryError as error:
@@ -108,6 +108,7 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
     watched = ranks.is_first and sys.stderr.isatty()
     with ranks.together():
         ranks.check_devices()
+        check_loggers(config)
         ranks.shards(config.system.sharding)  # refuses nodes that cannot be sharded so
         sources = find_sources(config, watched)
         policy, functions, step_tokens = sources["policy"], None, 0
@@ -116,7 +117,7 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
         end_ids = list(policy.tokenizer.end_ids)
         if isinstance(held_out, Prompts):
             steps_per_epoch = len(train) / config.rollout.prompts_per_step
-            functions = start_functions(config, train, held_out, _reward_model(config, sources), stack)
+            functions = start_functions(config, [train, held_out], sources, stack)
         else:
             steps_per_epoch, step_tokens = train.steps_per_epoch, train.most_step_tokens
             end_ids += sorted({token for example in train.sample for token in example.end_ids} - set(end_ids))
@@ -147,12 +148,6 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
     return Job(config, sources, weights, description, train, held_out, data_hash, functions, setup, plan, folder)
 
 
-def _reward_model(config: Config, sources: dict[Role, Source]) -> RewardModel | None:
-    if not (source := sources.get("reward_model")):
-        return None
-    return RewardModel(source.shape, source.tokenizer, sources["policy"].tokenizer, config.reward.model_weight)
-
-
 def _begin(job: Job[Data]) -> None:
     """Check that the run can go on from where its folder stands, and only then change the folder."""
     config, folder = job.config, job.folder
@@ -178,6 +173,8 @@ def _begin(job: Job[Data]) -> None:
     for role, source in job.sources.items():
         if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
             warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")
+    if config.run.hub_repo:
+        prepare_upload(config)
     say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
     resolved = replace(config, system=replace(config.system, **asdict(job.plan)))
     collectives = schedule.everything(job.setup, job.plan, job.description.dtype)

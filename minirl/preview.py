@@ -29,7 +29,7 @@ def preview(config: Config, count: int) -> None:
         say(_prompt(item, tokenizer) if isinstance(item, Prompt) else _example(item, tokenizer))
     if isinstance(train, Prompts) and isinstance(held_out, Prompts):
         with contextlib.ExitStack() as stack:
-            for warning in start_functions(config, train, held_out, None, stack).warnings:
+            for warning in start_functions(config, [train, held_out], {}, stack).warnings:
                 say(f"\nwarning: {warning}")
     say(f"\nTo train on: {_census(train)}")
     if len(held_out):

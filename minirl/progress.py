@@ -10,7 +10,8 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,16 @@ from minirl.errors import STOP_SIGNALS, Stopped
 
 _BUSY_SHARE = 0.1  # of one core
 Probe = Callable[[], float]
+_Item = TypeVar("_Item")
+
+
+@dataclass(eq=False)
+class Count:
+    """Of a loop that is under way, for a progress bar."""
+
+    label: str
+    total: int
+    done: int
 
 
 class Progress:
@@ -33,6 +44,7 @@ class Progress:
         self.stop_signal = 0
         self.state_is_whole = True  # from a step's first update to its end it is no step's, and cannot be saved
         self.probes: list[Probe] = []
+        self.counts: list[Count] = []
         self.on_change: Callable[[], None] = lambda: None
         self._ticks = 0
         self._on_the_card: deque[torch.cuda.Event] = deque(maxlen=100_000)
@@ -49,6 +61,15 @@ class Progress:
             self._ticks += 1
         elif not torch.cuda.is_current_stream_capturing():
             self._on_the_card.append(torch.cuda.current_stream().record_event())
+
+    def counted(self, items: Iterable[_Item], total: int, label: str, done: int = 0) -> Iterator[_Item]:
+        (counts := self.counts).append(count := Count(label, total, done))
+        try:
+            for item in items:
+                yield item
+                count.done += 1
+        finally:
+            counts.remove(count)
 
     def tick_save(self) -> None:
         self.save_ticks += 1

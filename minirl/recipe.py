@@ -9,14 +9,14 @@ import io
 import json
 import os
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import tyro
 
-from minirl.algorithms import defaults
+from minirl.algorithms import ALGORITHMS, defaults
 from minirl.checks import PAIRS, check
 from minirl.config import Config, dotted, flatten, override
 from minirl.data.tables import is_hub_name
@@ -31,6 +31,7 @@ _NEEDED = {
     "plan": ("model.path",),
     "preview": ("model.path", "data.train"),
     "score": (),
+    "eval": ("model.path", "reward.functions"),
 }
 _CONSTRUCTORS = tyro.constructors.ConstructorRegistry()
 Settings = dict[str, Any]  # by dotted name
@@ -39,17 +40,41 @@ Settings = dict[str, Any]  # by dotted name
 def parse(arguments: Sequence[str], command: str = "train") -> Config:
     """The checked settings for `[RECIPE] [--section.key VALUE ...]`."""
     flags = list(arguments) or ["quickstart"]
-    written, name = {}, "run"
-    if not flags[0].startswith("-"):
-        path = _find(flags.pop(0))
-        written, name = _anchor(_read_settings(path), path.parent), path.stem
-    given = _anchor(_read_flags(flags, _fill_in(written), command), Path.cwd())
-    if "run.steps" in given:
-        if given.get("run.epochs"):
-            raise UserError("Both --run.steps and --run.epochs are given. Give one of them.")
-        written.pop("run.epochs", None)
-    config = _fill_in(written | given)
-    config = override(config, {"run.dir": config.run.dir or os.path.realpath(f"runs/{name}")})
+    written, name = _read_recipe(None if flags[0].startswith("-") else flags.pop(0))
+    return _checked(_combine(written, _read_flags(flags, _fill_in(written), command), name), command)
+
+
+def configure(recipe: str | os.PathLike[str] | None = None, settings: Mapping[str, Any] | None = None) -> Config:
+    """The algorithm's defaults, then a recipe's settings, and then these, by dotted name: {"optim.lr": 1e-5}."""
+    written, name = _read_recipe(None if recipe is None else os.fspath(recipe))
+    return _combine(written, _typed(settings or {}, "settings"), name)
+
+
+def checked(config: Config, command: str) -> Config:
+    """For a `Config` that a program has made, or changed."""
+    parts = {name: value for name, value in ALGORITHMS.get(config.algorithm, {}).items() if name != "optim.lr"}
+    if parts and all(flatten(config)[name] == flatten(Config())[name] for name in parts):
+        raise UserError(
+            f"algorithm is {config.algorithm}, but the settings are all GRPO's. "
+            f'Start from minirl.configure(settings={{"algorithm": "{config.algorithm}"}}).'
+        )
+    return _checked(configure(settings=flatten(config)), command)
+
+
+def _read_recipe(recipe: str | None) -> tuple[Settings, str]:
+    if recipe is None:
+        return {}, "run"
+    return _anchor(_read_settings(path := _find(recipe)), path.parent), path.stem
+
+
+def _combine(written: Settings, given: Settings, name: str) -> Config:
+    if "run.steps" in given and "run.epochs" not in given:
+        written = written | {"run.epochs": 0.0}
+    config = _fill_in(written | _anchor(given, Path.cwd()))
+    return override(config, {"run.dir": config.run.dir or os.path.realpath(f"runs/{name}")})
+
+
+def _checked(config: Config, command: str) -> Config:
     check(config, _NEEDED["plan" if command == "train" and config.run.trial_steps else command])
     return config
 
@@ -90,19 +115,23 @@ def _read_settings(path: Path) -> Settings:
         tree = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
+    return _typed(dotted(tree), path)
+
+
+def _typed(given: Mapping[str, Any], place: object) -> Settings:
     types = dotted(
         {name: get_type_hints(kind) if is_dataclass(kind) else kind for name, kind in get_type_hints(Config).items()}
     )
     settings = {}
-    for name, value in dotted(tree).items():
+    for name, value in given.items():
         if name not in types:
-            raise UserError(f"{path}: {_unknown(name)}")
+            raise UserError(f"{place}: {_unknown(name)}")
         if name in PAIRS and isinstance(value, dict):
             value = [f"{key}={_spelled(inner, name)}" for key, inner in value.items()]
         try:
             settings[name] = _convert(value, types[name])
         except TypeError:
-            raise UserError(f"{path}: {name} is {value!r}, but must be {_describe(types[name])}.") from None
+            raise UserError(f"{place}: {name} is {value!r}, but must be {_describe(types[name])}.") from None
     return settings
 
 
@@ -127,11 +156,13 @@ def _convert(value: Any, kind: Any) -> Any:
             with contextlib.suppress(TypeError):
                 return _convert(value, option)
     elif origin is tuple:
-        items = value if isinstance(value, list) else [value]
+        items = value if isinstance(value, list | tuple) else [value]
         if options[-1] is ... or len(items) == len(options):
             return tuple(_convert(item, options[0]) for item in items)
     elif origin is Literal and value in options:
         return value
+    elif kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
     elif type(value) is kind or (kind is float and type(value) is int):
         return kind(value)
     raise TypeError
@@ -167,6 +198,8 @@ def _read_flags(flags: list[str], default: Config, command: str) -> Settings:
         if not stop.code:  # --help
             raise
         raise UserError(f"The flags cannot be read.\n{complaint.getvalue().rstrip()}") from None
+    if "run.steps" in names and "run.epochs" in names and parsed["run.epochs"]:
+        raise UserError("Both --run.steps and --run.epochs are given. Give one of them.")
     return {name: parsed[name] for name in names}
 
 

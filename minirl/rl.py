@@ -31,7 +31,7 @@ def train(config: Config, ranks: Ranks) -> None:
 def _loop(job: Job[Prompts], ranks: Ranks) -> None:
     run = Run(job, ranks)
     collector = Collector(job, run.models, ranks)
-    log = EpisodeLog(run.reporter, job.config.run.log_samples, job.tokenizer, collector.rewards)
+    log = EpisodeLog(run.reporter, job.config.run, job.tokenizer, collector.rewards)
 
     def take_step(step: int, previous: Metrics) -> Metrics:
         harvest = collector.for_training(step, previous.get("prompts_drawn", 0), run.carried)

@@ -21,6 +21,7 @@ from minirl.model.head import Softmax
 from minirl.progress import computing, progress
 from minirl.report import plans
 from minirl.report.console import say
+from minirl.report.hub import upload
 from minirl.report.reporter import Metrics, Reporter
 from minirl.report.speed import Speed
 from minirl.report.trace import traced
@@ -31,7 +32,7 @@ class Run:
     def __init__(self, job: Job[Any], ranks: Ranks) -> None:
         """Loads the models, from the checkpoint if there is one."""
         self._job, self._ranks = job, ranks
-        self.reporter = Reporter(job.folder, job.config.run.steps, ranks.is_first)
+        self.reporter = Reporter(job.folder, job.config, ranks.is_first)
         self.carried: list[Episode] = []  # from one step to the next, by the RL loop
         with progress.shown_by(computing()):
             self._speed = Speed(ranks.device, job.plan.torch_dtype)
@@ -74,10 +75,11 @@ class Run:
         """`take_step` is also given the metrics of the step before. With `carried`, they are all of a loop's state."""
         job, checkpoints = self._job, self._checkpoints
         metrics: Metrics = dict(job.resumed.metrics) if job.resumed else {"step": 0}
-        with progress.catching_stop_signals():
+        steps = range(metrics["step"] + 1, job.config.run.steps + 1)
+        with self.reporter.logging(metrics["step"]), progress.catching_stop_signals():
             try:
                 self._conclude(metrics, evaluate)
-                for step in range(metrics["step"] + 1, job.config.run.steps + 1):
+                for step in progress.counted(steps, job.config.run.steps, "steps", done=metrics["step"]):
                     with self._tracing(step):
                         clock.start(self._ranks.device)
                         metrics = {"step": step} | take_step(step, metrics)
@@ -95,10 +97,12 @@ class Run:
             checkpoints.finish()
             if not job.config.run.trial_steps:
                 export(self.models["policy"].module, job.folder.model, job.description, self._ranks)
-        if self._ranks.is_first:
-            self._say_how_it_went(metrics)
+        progress.enter("finish")
+        with self._ranks.together():
+            if self._ranks.is_first:
+                self._finish(metrics)
 
-    def _say_how_it_went(self, metrics: Metrics) -> None:
+    def _finish(self, metrics: Metrics) -> None:
         job = self._job
         if job.config.run.trial_steps:
             used = f"{metrics['peak_gib']:.1f} GiB, with {metrics['allocator_retries']} allocator retries"
@@ -108,7 +112,10 @@ class Run:
             say(f"warning: run.steps was lowered, which has left {left} carried groups untrained in the checkpoint.")
         if totals := self._speed.totals():
             say(largest_waste(totals, job.setup, job.plan))
+        self.reporter.draw_curves()
         say(f"The trained model is in {job.folder.model}")
+        if job.config.run.hub_repo:
+            say(f"It is on the hub as {upload(job.config, job.folder.model, metrics)}")
 
     def _tracing(self, step: int) -> contextlib.AbstractContextManager[None]:
         run, ranks = self._job.config.run, self._ranks

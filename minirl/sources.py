@@ -62,14 +62,16 @@ def find_tokenizer(config: Config) -> Tokenizer:
     return Tokenizer(locate("model.path", config.model.path, DESCRIPTION_FILES, show_progress=False))
 
 
-def find_sources(config: Config, show_progress: bool) -> dict[Role, Source]:
-    @functools.cache
-    def read(setting: str) -> Source:
-        path = flatten(config)[setting]
-        folder = locate(setting, path, DESCRIPTION_FILES, show_progress)
-        shape = Architecture.read(folder / "config.json")
-        return Source(setting, path, folder, shape, shape, Tokenizer(folder, classifier=shape.scalar))
+def read_source(setting: str, path: str, show_progress: bool = False, language_model: bool = False) -> Source:
+    folder = locate(setting, path, DESCRIPTION_FILES, show_progress)
+    shape = Architecture.read(folder / "config.json")
+    if language_model:
+        _shape_as("policy", shape, Config(), f"{setting}: {path}")
+    return Source(setting, path, folder, shape, shape, Tokenizer(folder, classifier=shape.scalar))
 
+
+def find_sources(config: Config, show_progress: bool) -> dict[Role, Source]:
+    read = functools.cache(lambda setting: read_source(setting, flatten(config)[setting], show_progress))
     sources: dict[Role, Source] = {}
     for role, setting in model_settings(config).items():
         source = read(setting)

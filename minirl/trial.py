@@ -51,6 +51,8 @@ def stand_ins(config: Config) -> Iterator[Config]:
             "reward.weights": (),
             "loss.truncated": "keep",
             "critic.solo_steps": 0,
+            "run.loggers": (),
+            "run.hub_repo": "",
             "run.dir": name,
             "run.steps": config.run.trial_steps,
             "run.epochs": 0.0,

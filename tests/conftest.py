@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from minirl.cli import main
+from minirl.report.reporter import Reporter
 
 pytest.register_assert_rewrite("tests.tiny", "tests.engine.audit")
 from tests import tiny  # noqa: E402
@@ -16,6 +17,12 @@ transformers.logging.disable_progress_bar()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """They take longer to draw than a tiny run takes to train."""
+    monkeypatch.setattr(Reporter, "draw_curves", lambda self: None)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

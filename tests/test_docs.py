@@ -1,8 +1,33 @@
+import dataclasses
 import json
+import os
 import re
+import shlex
+import shutil
+import subprocess
+import sys
 
+import pytest
+import torch
+
+import minirl
+from minirl import cli, launch
+from minirl import recipe as recipes
 from minirl.config import Config, flatten
 from tests import tiny
+
+PAGES = {
+    path.relative_to(tiny.ROOT): path.read_text()
+    for path in [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md"))]
+}
+
+
+def blocks(language, text):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def page(name):
+    return (tiny.ROOT / "docs" / name).read_text()
 
 
 def test_the_settings_page_has_every_setting_and_its_default():
@@ -19,3 +44,92 @@ def test_every_field_of_the_run_folder_is_explained(train, folder, tmp_path):
     runs = [train(*flags.split(), "--run.steps", 1, name=str(number)) for number, flags in enumerate(kinds)]
     fields = {re.sub("/.*", "/NAME", name) for run in runs for line in run.metrics + run.samples for name in line}
     assert {name for name in fields if f"`{name}`" not in (tiny.ROOT / "docs/run-folder.md").read_text()} == set()
+
+
+class Understood(BaseException):
+    pass
+
+
+def commands():
+    for text in PAGES.values():
+        for line in "".join(blocks("sh", text)).replace("\\\n", "").splitlines():
+            if (
+                found := re.search(r"(?:\bminirl (?=[a-z]+ )|\btrain\.py )(.*)", line.partition(" #")[0])
+            ) and "[" not in line:
+                yield ["train"] * found[0].startswith("train.py") + shlex.split(found[1])
+
+
+@pytest.mark.parametrize("words", [words for words in commands() if "--help" not in words], ids=lambda words: words[0])
+def test_the_commands_in_the_docs_are_understood(words, tmp_path, monkeypatch):
+    def understood(*_):
+        raise Understood
+
+    parse = recipes.parse
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(recipes, "parse", lambda *arguments: understood(parse(*arguments)))
+    monkeypatch.setattr(launch, "as_a_rank", lambda configure, *_: configure())
+    monkeypatch.setattr("minirl.report.plot.plot", understood)
+    monkeypatch.setattr("minirl.engine.export.export_checkpoint", understood)
+    with pytest.raises(Understood):
+        cli.main(["quickstart" if word.endswith(".toml") else word for word in words])
+
+
+def test_the_scripts_settings_and_links_in_the_docs_exist():
+    settings = flatten(Config())
+    sections = "|".join({name.partition(".")[0] for name in settings if "." in name})
+    for path, text in PAGES.items():
+        for script in re.findall(r"\b(?:bench|tests|configs|minirl)/[\w/-]+\.(?:py|toml)", text):
+            assert (tiny.ROOT / script).exists(), (path, script)
+        ours = re.sub(r"^(\|.*?\|).*", r"\1", text, flags=re.MULTILINE) if path.stem == "migrating" else text
+        assert set(re.findall(rf"`((?:{sections})\.(?!py|path_|module|safet)\w+)", ours)) <= settings.keys(), path
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", text):
+            assert (file := tiny.ROOT / path.parent / (target or path.name)).exists(), (path, target)
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
+                path,
+                anchor,
+            )
+    assert all(f"({path})" in (tiny.ROOT / "README.md").read_text() for path in PAGES if path.parent.name == "docs")
+
+
+def test_the_tables_in_the_docs_are_recipes(tmp_path):
+    for block in (block for text in PAGES.values() for block in blocks("toml", text)):
+        (tmp_path / "a.toml").write_text(block)
+        assert recipes.read(tmp_path / "a.toml") != Config()
+
+
+def test_the_names_of_trls_settings():
+    from trl import GRPOConfig, SFTConfig
+
+    cells = re.findall(r"^\|.*?\|(.*?)\|", page("migrating.md"), re.MULTILINE)
+    known = {field.name for config in (GRPOConfig, SFTConfig) for field in dataclasses.fields(config)}
+    assert {"beta"} <= set(re.findall(r"`(\w+)`", "".join(cells))) <= known
+
+
+def test_the_readme_has_the_packages_size():
+    [stated] = re.findall(r"about ([\d,]+) lines", (tiny.ROOT / "README.md").read_text())
+    lines = sum(len(path.read_text().splitlines()) for path in tiny.ROOT.glob("minirl/**/*.py"))
+    assert int(stated.replace(",", "")) == pytest.approx(lines, rel=0.02)
+
+
+def test_the_python_page_runs_and_has_every_public_name(recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    for block in blocks("python", page("python.md")):
+        exec(block.replace('"quickstart"', repr(str(recipe))), names := {})
+    assert len(tiny.Run(tmp_path / "runs/tiny").steps) == 2 and names["losses"].abs().sum() > 0
+    assert all(f"`{name}" in page("python.md") for name in minirl.__all__)
+
+
+def test_the_patch_in_fork_it_applies_and_trains(recipe, tmp_path, train):
+    shutil.copytree(tiny.ROOT / "minirl", tmp_path / "minirl")
+    [patch] = blocks("diff", page("fork-it.md"))
+    for name, hunk in re.findall(r"^\+\+\+ b/(\S+)\n@@\n(.*?)(?=^---|\Z)", patch, re.MULTILINE | re.DOTALL):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert (text := (tmp_path / name).read_text()).count(old) == 1
+        (tmp_path / name).write_text(text.replace(old, new))
+    flags = ["--optim.ppo-epochs=2", "--run.steps=1"]
+    command = [sys.executable, "-m", "minirl", "train", recipe, "--run.dir=forked", "--loss.surrogate=penalty", *flags]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+    [forked], [usual] = tiny.Run(tmp_path / "forked").steps, train(*flags).steps
+    assert forked["reward"] == usual["reward"] and abs(forked["loss"] - usual["loss"]) > 1e-3

@@ -139,7 +139,9 @@ def write_byte_tokenizer(path, specials=("<s>", "<end>", "<unk>")):
     core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(list(specials))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, bos_token=words[0], eos_token=words[1])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token=words[0], eos_token=words[1], pad_token=words[1]
+    )
     tokenizer.save_pretrained(path)
     return path
 

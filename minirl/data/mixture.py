@@ -71,12 +71,12 @@ def open_rows(sources: Sequence[str], config: DataConfig, default_split: str = "
 
 
 def train_and_held_out(config: DataConfig, seed: int) -> tuple[Rows, Rows]:
-    rows = open_rows(config.train, config)
+    rows, given = open_rows(config.train, config), open_rows(config.eval, config, default_split="test")
     for new, old in pairs(config.columns).items():
-        if not any(rows.read(number).has(old) for number in rows.spread(1000)):
-            raise rows.read(0).lacks(f'data.columns names "{old}", and no row was found to have it', new)
+        if not any(each.read(number).has(old) for each in (rows, given) for number in each.spread(1000)):
+            raise (rows or given).read(0).lacks(f'data.columns names "{old}", and no row was found to have it', new)
     if not config.eval_fraction:
-        return rows, open_rows(config.eval, config, default_split="test")
+        return rows, given
     if (count := max(1, round(config.eval_fraction * len(rows)))) >= len(rows):
         raise UserError(f"data.eval_fraction = {config.eval_fraction} leaves none of the {len(rows)} rows to train on.")
     held = np.sort(np.random.default_rng([seed, 0, 2]).choice(len(rows), count, replace=False))

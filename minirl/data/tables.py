@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 from minirl.data.rows import Row
 from minirl.data.text_tables import ROW_BYTES, Csv, JsonLines, open_bytes, too_large
-from minirl.errors import UserError, import_extra
+from minirl.errors import UserError, import_extra, without_tokens
 from minirl.files import bytes_under, decode
 
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:.*)?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?(:.*)?")
 
 
 class Table(Protocol):
@@ -24,7 +24,7 @@ class Table(Protocol):
 
 
 def is_hub_name(source: str) -> bool:
-    """OWNER/NAME[:SUBSET[:SPLIT]]"""
+    """OWNER/NAME[@REVISION][:SUBSET[:SPLIT]]"""
     return bool(_HUB_NAME.fullmatch(source)) and not _SUFFIX.search(source)
 
 
@@ -134,11 +134,12 @@ def _from_parquet(path: Path) -> Table:
 
 def _from_hub(source: str, default_split: str) -> Table:
     name, subset, split = [*source.split(":", 2), "", ""][:3]
+    name, _, revision = name.partition("@")
     datasets = import_extra("datasets", "datasets", f"{source} is no file here, and a data set from the hub")
     datasets.disable_progress_bars()
     try:
-        dataset = datasets.load_dataset(name, subset or None, split=split or default_split)
+        dataset = datasets.load_dataset(name, subset or None, split=split or default_split, revision=revision or None)
     except Exception as error:  # it passes on the errors of several libraries, which share no base
-        reason = " ".join(str(error).split())
+        reason = without_tokens(error)
         raise UserError(f"{source} is no file, nor OWNER/NAME[:SUBSET[:SPLIT]] on the hub. {reason}") from None
     return _Records(source, range(len(dataset)), dataset.__getitem__)

@@ -57,6 +57,14 @@ def footprint(setup: Setup, plan: Plan) -> Footprint:
     return Footprint({phase: _with_slack(_add(lasting, *parts)) for phase, parts in phases.items()}, count.host())
 
 
+def sampling_peak(setup: Setup, plan: Plan) -> float:
+    """With no training. A reward model is whole, and comes once the sampler has gone."""
+    count, size = _Count(setup, plan), plan.torch_dtype.itemsize
+    phases = [_add(count.sampler(), count.rollout(), {"buffers": count.decoding()})]
+    phases += [{role: setup.sizes(role).whole * size} | count.rollout() for role in setup.shapes if role != "policy"]
+    return max(_total(_with_slack(phase)) for phase in phases)
+
+
 def _add(*parts: Bytes) -> Bytes:
     total: Counter[str] = Counter()
     for part in parts:
@@ -95,7 +103,7 @@ class _Count:
                 {"optimizer": self._moments(role) if plan.optimizer_state == "card" else 2 * self._piece(role)}
             )
         if setup.samples:
-            parts.append({"buffers": self._decoding()})  # the CUDA graphs'
+            parts.append({"buffers": self.decoding()})  # the CUDA graphs'
         return _add(*parts)
 
     def sampler(self) -> Bytes:
@@ -207,7 +215,7 @@ class _Count:
     def _logits(self, shape: Architecture, tokens: int) -> int:
         return 0 if shape.scalar else min(tokens, CHUNK_TOKENS[self._setup.machine.device]) * shape.vocabulary
 
-    def _decoding(self) -> float:
+    def decoding(self) -> float:
         setup, shape = self._setup, self._setup.shapes["policy"]
         ranked = 24 * min(setup.config.rollout.top_k * TILE, shape.vocabulary)
         row = shape.vocabulary * (8 if self._compiled else 40) + ranked + 4 * shape.mlp_width * self._size

@@ -104,5 +104,5 @@ def _own_batches(
         schedule = Schedule.for_update(plan.gather, plan.reduce, len(own))
     else:
         schedule = Schedule.for_scoring(plan.gather, len(own))
-    for number in model.follow(schedule):
+    for number in progress.counted(model.follow(schedule), len(own), "learning" if learns else "scoring"):
         yield pack(own[number], ranks.device)

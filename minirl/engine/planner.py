@@ -11,10 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from minirl.algorithms import model_settings
-from minirl.engine.footprint import footprint
+from minirl.engine.footprint import footprint, sampling_peak
 from minirl.engine.plan import ENOUGH_TOKENS, Plan, Setup
 from minirl.engine.timing import step_seconds
 from minirl.errors import UserError
+from minirl.memory import GIB
 
 _MICRO_BATCH_TOKENS = {"cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, ENOUGH_TOKENS), "cpu": (512, 1024, 2048)}
 MOST_DECODE_BATCH = {"cuda": 1024, "cpu": 64}
@@ -40,6 +41,22 @@ def make_plan(setup: Setup) -> Plan:
         if (fitting := _checkpointed_to_fit(setup, plan)) and cost(fitting) < best_cost:
             best, best_cost = fitting, cost(fitting)
     return best
+
+
+def plan_to_sample(setup: Setup) -> Plan:
+    """For a sampler alone: the largest that fits."""
+    _refuse_the_impossible(setup)
+    lean = next(_candidates(setup, lean=True))
+    lean = replace(lean, micro_batch_tokens=max(_MICRO_BATCH_TOKENS[setup.machine.device][2], setup.longest))
+    for batch, pool in reversed(_sampler_sizes(setup)):
+        if (
+            needed := sampling_peak(setup, plan := replace(lean, decode_batch=batch, kv_pool_tokens=pool))
+        ) <= setup.available_bytes:
+            return plan
+    raise UserError(
+        f"Sampling needs {needed / GIB:.1f} GiB on each rank, and {setup.available_bytes / GIB:.1f} are free. "
+        "Each rank holds the whole model, and the keys of at least one sequence."
+    )
 
 
 def leanest_plan(setup: Setup) -> Plan:

@@ -101,6 +101,7 @@ def everything(setup: Setup, plan: Plan, export_dtype: torch.dtype) -> list[Coll
         Collective("background", "broadcast", "metadata", 1),
         Collective("export", "meeting", "around each file", len(files) + 2),
         *(Collective("export", "all-gather", "tensor", exported.count(n), 0, n) for n in dict.fromkeys(exported)),
+        Collective("finish", "meeting", "errors in the upload", 1),
     ]
     return in_a_step(setup, plan) + _issued(setup, rows)
 

@@ -62,7 +62,8 @@ class ShardedModel:
 
     def load(self, weights: Weights | None, seed: int) -> None:
         """Reads this rank's rows, and no others. `seed` decides a scalar head that the weights lack."""
-        for name, parameter in self.module.named_parameters():
+        parameters = self.module.named_parameters()
+        for name, parameter in progress.counted(parameters, len(self._shards_of_weights), "loading"):
             if len(shard := local(parameter)):
                 count = math.ceil(len(parameter) / self.shards)  # FSDP2 cuts as torch.chunk does
                 rows = slice(first := self.ranks.rank % self.shards * count, first + len(shard))

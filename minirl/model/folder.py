@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minirl.errors import UserError
+from minirl.errors import UserError, without_tokens
 from minirl.files import bytes_under, flush_to_disk, read_json
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
@@ -50,14 +50,15 @@ def locate(setting: str, path: str, files: Sequence[str], show_progress: bool) -
         return Path(path)
     if os.path.isabs(path):
         raise UserError(f"{setting}: {path} is not a folder.")
-    cache = Path(constants.HF_HUB_CACHE, f"models--{path.replace('/', '--')}")
+    name, _, revision = path.partition("@")
+    cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     if not show_progress:
         disable_progress_bars()
     try:
         with progress.shown_by(lambda: bytes_under(cache)):
-            return Path(snapshot_download(path, allow_patterns=list(files)))
+            return Path(snapshot_download(name, revision=revision or None, allow_patterns=list(files)))
     except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base
-        reason = " ".join(str(error).split())
+        reason = without_tokens(error)
         raise UserError(f"{setting}: {path} is not a folder, and the hub did not give it. {reason}") from None
 
 

@@ -4,10 +4,13 @@ import contextlib
 import os
 import re
 import sys
+import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TextIO
+
+from tqdm import tqdm
 
 # The metrics on a step's line, with their labels and formats.
 _SHOWN = {
@@ -27,6 +30,7 @@ _SHOWN = {
     "eval_accuracy": "eval accuracy {:.3f}",
 }
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+tqdm.set_lock(threading.RLock())  # its own is for several processes, and starts one to clean up after it
 _printer = ThreadPoolExecutor(1)
 _last_line: deque[Future[None]] = deque(maxlen=1)
 
@@ -46,7 +50,8 @@ def say(text: str, file: TextIO | None = None) -> None:
 
 def _print(text: str, file: TextIO) -> None:
     try:
-        print(text, file=file, flush=True)
+        with tqdm.external_write_mode(file):  # above any progress bars
+            print(text, file=file, flush=True)
     except OSError:  # Ctrl-C ends `tee` just when there is a checkpoint to save
         os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 

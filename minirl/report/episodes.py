@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from minirl.config import RunConfig
 from minirl.data.episode import Episode, by_group
 from minirl.data.prompts import Prompt
 from minirl.data.tokenizer import Tokenizer
@@ -12,10 +13,12 @@ from minirl.objectives.updates import is_flat
 from minirl.report.reporter import Metrics, Reporter
 from minirl.rollout.rewards import Rewards
 
+_SHOWN_CHARACTERS = 120
+
 
 class EpisodeLog:
-    def __init__(self, reporter: Reporter, log_samples: int, tokenizer: Tokenizer, rewards: Rewards) -> None:
-        self._reporter, self._log_samples, self._tokenizer, self._rewards = reporter, log_samples, tokenizer, rewards
+    def __init__(self, reporter: Reporter, config: RunConfig, tokenizer: Tokenizer, rewards: Rewards) -> None:
+        self._reporter, self._config, self._tokenizer, self._rewards = reporter, config, tokenizer, rewards
         self._failures_shown: set[str] = set()
 
     def training(
@@ -24,7 +27,10 @@ class EpisodeLog:
         """Metrics are of all that was `sampled`, or replacing flat groups would distort them."""
         flat_fraction = statistics.fmean(map(is_flat, by_group(trained)))
         if self._reporter.speaks:
-            self._reporter.folder.log_samples(self._sample(step, episode) for episode in trained[: self._log_samples])
+            logged = trained[: self._config.log_samples]
+            self._reporter.folder.log_samples({"step": step} | sample_line(each, self._tokenizer) for each in logged)
+            if self._config.show_sample_every and (step - 1) % self._config.show_sample_every == 0:
+                self._show(trained[0], prompts[trained[0].group])
             self._note_failures(sampled)
             self._note_lack_of_signal(step, prompts[sampled[0].group], sampled, flat_fraction)
         return _summarise(sampled) | {"flat_fraction": flat_fraction} | _staleness(trained)
@@ -34,22 +40,12 @@ class EpisodeLog:
         names = "reward", "completion_length", "reward_failures", "teacher_kl", "turns"
         return {name: x for name, x in _summarise(episodes).items() if name in names or name.startswith("rewards/")}
 
-    def _sample(self, step: int, episode: Episode) -> dict[str, Any]:
-        return {
-            "step": step,
-            "group": episode.group,
-            "prompt": self._tokenizer.text(episode.prompt_ids),
-            "completion": self._tokenizer.completion_text(episode.completion_ids),
-            "reward": episode.reward,
-            "rewards": episode.scores,
-            "advantage": episode.advantage,
-            "finish": episode.finish,
-            "prompt_ids": episode.prompt_ids,
-            "completion_ids": episode.completion_ids,
-            "logprobs": episode.logprobs,
-            **({"turns": episode.turns, "sampled": episode.sampled} if episode.turns else {}),
-            **({"extras": episode.extras} if episode.extras else {}),
-        }
+    def _show(self, episode: Episode, prompt: Prompt) -> None:
+        reward = "none" if episode.reward is None else f"{episode.reward:g}"
+        self._reporter.notes += [
+            f"prompt      {_brief(prompt.messages[-1]['content'] or '')}",
+            f"completion  {_brief(self._tokenizer.completion_text(episode.completion_ids))}  (reward {reward})",
+        ]
 
     def _note_failures(self, episodes: Sequence[Episode]) -> None:
         notes = self._reporter.notes
@@ -77,6 +73,33 @@ class EpisodeLog:
             for function, name in enumerate(self._rewards.specs):
                 arguments = self._rewards.arguments(function, episodes[:1], first)
                 notes.append("\n".join([name, *(f"  {key} = {brief.repr(value)}" for key, value in arguments.items())]))
+
+
+def sample_line(episode: Episode, tokenizer: Tokenizer) -> dict[str, Any]:
+    return {
+        "group": episode.group,
+        "prompt": tokenizer.text(episode.prompt_ids),
+        "completion": tokenizer.completion_text(episode.completion_ids),
+        "reward": episode.reward,
+        "rewards": episode.scores,
+        "advantage": episode.advantage,
+        "finish": episode.finish,
+        "prompt_ids": episode.prompt_ids,
+        "completion_ids": episode.completion_ids,
+        "logprobs": episode.logprobs,
+        **({"turns": episode.turns, "sampled": episode.sampled} if episode.turns else {}),
+        **({"extras": episode.extras} if episode.extras else {}),
+        **({"failures": episode.failures} if episode.failures else {}),
+    }
+
+
+def _brief(text: str) -> str:
+    """On one line, and of a long text its two ends."""
+    return (
+        repr(text)
+        if len(text) <= 2 * _SHOWN_CHARACTERS
+        else f"{text[:_SHOWN_CHARACTERS]!r} ... {text[-_SHOWN_CHARACTERS:]!r}"
+    )
 
 
 def _summarise(episodes: Sequence[Episode]) -> Metrics:

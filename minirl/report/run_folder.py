@@ -41,6 +41,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model"
         self.checkpoints = path / "checkpoints"
+        self.curves = path / "curves.png"
         self.trace = path / "trace.json"
         self._config = path / "config.toml"
         # Logs are written by a thread: while a checkpoint floods the disk, a small write can wait for seconds.
@@ -128,7 +129,7 @@ class RunFolder:
                     flush_to_disk(self.path / name)
 
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        lines = [_json(record).translate(_LINE_BREAKS) + "\n" for record in records]
+        lines = list(map(json_line, records))
         earlier = self._last_write
 
         def write() -> None:
@@ -158,11 +159,12 @@ class RunFolder:
         return disk_errors(f"Cannot use run.dir {self.path}")
 
 
-def _json(record: Mapping[str, Any]) -> str:
+def json_line(record: Mapping[str, Any]) -> str:
     try:
-        return json.dumps(record, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(record, ensure_ascii=False, allow_nan=False)
     except ValueError:  # rare, and slow to look for
-        return json.dumps(_finite(record), ensure_ascii=False)
+        text = json.dumps(_finite(record), ensure_ascii=False)
+    return text.translate(_LINE_BREAKS) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -90,6 +90,7 @@ def assert_as_scheduled(run, ranks, phases):
         "save",
         "background",
         "export",
+        "finish",
         *phases,
     }
     silent = {"start", "rollout", "evaluation"}

@@ -10,15 +10,16 @@ from unittest import mock
 
 import torch
 
-from minirl import recipe, rl, supervised
-from minirl.algorithms import is_supervised
+from minirl import recipe
 from minirl.engine import claim, optimizer, planner
 from minirl.engine.learner import Learner
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
 from minirl.engine.sharded import ShardedModel
 from minirl.errors import SharedError
+from minirl.launch import run_loop
 from minirl.model.folder import Weights
+from minirl.report.reporter import Reporter
 from minirl.report.run_folder import RunFolder
 from minirl.rollout.sampler import Sampler
 from tests.engine.audit import record  # noqa: F401 (used by name)
@@ -110,12 +111,13 @@ def no_shared_folder(ranks, config):
 
 
 if __name__ == "__main__":
+    Reporter.draw_curves = lambda self: None
     ranks = Ranks.join(Rendezvous.attend())
     for flags, patch in json.loads(Path(sys.argv[1]).read_text()):
         config = recipe.parse([flag.replace("{rank}", str(ranks.rank)) for flag in flags])
         with globals()[patch](ranks, config) if patch else contextlib.nullcontext():
             try:
-                (supervised if is_supervised(config) else rl).train(config, ranks)
+                run_loop(config, ranks)
             except SharedError as error:
                 Path(f"{config.run.dir}-error-{ranks.rank}").write_text(str(error))
     ranks.meet()

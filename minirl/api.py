@@ -1,0 +1,90 @@
+"""The sampler and the model, for use alone in one process. `minirl/__init__.py` lists what is public."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+
+import torch
+from torch import Tensor, nn
+
+from minirl import recipe, unsharded
+from minirl.config import Config
+from minirl.data.episode import Episode
+from minirl.data.mixture import Rows
+from minirl.data.prompts import Prompts
+from minirl.data.rows import Row
+from minirl.data.tokenizer import Messages
+from minirl.engine import planner
+from minirl.engine.plan import ENOUGH_TOKENS, Setup
+from minirl.engine.ranks import Ranks
+from minirl.model.compiling import portable_kernels
+from minirl.model.head import Softmax
+from minirl.rollout.picking import episode_seed
+from minirl.sources import read_source
+
+
+def _device(device: torch.device | str | None) -> torch.device:
+    return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
+
+
+class Model(nn.Module):
+    """A language model from a folder or the hub. Called with episodes, it gives their log-probabilities."""
+
+    def __init__(
+        self, path: str | PathLike[str], *, device: torch.device | str | None = None, dtype: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__()
+        self._source = read_source("model.path", str(path), language_model=True)
+        self.module = unsharded.load_module(self._source, dtype, _device(device))
+
+    def forward(self, episodes: Sequence[Episode], *, temperature: float = 1.0) -> list[Tensor]:
+        """For each episode, those of its sampled tokens, in fp32 and with gradients."""
+        weight, source = next(self.parameters()), self._source
+        softmax = Softmax(temperature, source.token_ids, source.shape.vocabulary, weight.device)
+        # An episode's `group` promises a shared prompt, which those from separate calls of `sample` do not have.
+        numbers: dict[tuple[int, ...], int] = {}
+        regrouped = [
+            Episode(numbers.setdefault(tuple(x.prompt_ids), len(numbers)), 0, x.prompt_ids, x.completion_ids, x.sampled)
+            for x in episodes
+        ]
+        is_fast = weight.is_cuda and weight.dtype != torch.float32 and torch.cuda.is_bf16_supported(False)
+        with contextlib.nullcontext() if is_fast or not weight.is_cuda else portable_kernels():
+            return unsharded.outputs(self.module, regrouped, softmax, ENOUGH_TOKENS)
+
+
+class Sampler:
+    """Samples from `config.model.path` as a run would: by its `rollout`, `data` and `system` settings."""
+
+    def __init__(self, config: Config, *, device: torch.device | str | None = None) -> None:
+        self._config = config = recipe.checked(config, "plan")
+        self._source, self._device = read_source("model.path", config.model.path, language_model=True), _device(device)
+        self._source.tokenizer.follow(config.data)
+        machine = Ranks(0, [0], self._device).machine()
+        self._plan = planner.plan_to_sample(
+            Setup(config, {"policy": self._source.shape}, machine, config.data.max_prompt_tokens)
+        )
+        with unsharded.kernels_for(self._plan, self._device):
+            self._sampler = unsharded.load_sampler(self._source, config.rollout, self._plan, self._device)
+
+    def sample(self, prompts: Sequence[str | Messages], *, seed: int = 0) -> list[Episode]:
+        """`rollout.group_size` episodes for each prompt, in order. The same seed gives the same episodes."""
+        rows = Rows([[[Row({"prompt": prompt}, f"prompts[{number}]") for number, prompt in enumerate(prompts)]]])
+        settings = replace(self._config.data, long_prompts="refuse")
+        episodes = [
+            Episode(group, episode_seed(seed, group, member), prompt.ids)
+            for group, prompt in enumerate(Prompts(rows, self._source.tokenizer, settings, held_out=True).sample)
+            for member in range(self._config.rollout.group_size)
+        ]
+        with unsharded.kernels_for(self._plan, self._device), contextlib.ExitStack() as stack:
+            stack.callback(self._sampler.stop)  # so that an interrupted call leaves nothing to the next
+            list(self._sampler.generate(episodes))
+        return episodes
+
+    def text(self, episode: Episode) -> str:
+        """Its completion, without the end token."""
+        return self._source.tokenizer.completion_text(episode.completion_ids)
+
+    def load(self, model: Model) -> None:
+        """From now on, sample with a copy of this model's present weights."""
+        self._sampler.load(model.module.named_parameters())

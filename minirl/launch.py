@@ -1,0 +1,87 @@
+"""A rank's life: find the others, come under the watchdog, do the work, and leave together."""
+
+import functools
+import gc
+import importlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from minirl import recipe
+from minirl.algorithms import is_supervised
+from minirl.config import Config
+from minirl.engine.launcher import Launcher
+from minirl.errors import SharedError, Stopped, UserError
+
+if TYPE_CHECKING:
+    from minirl.engine.ranks import Ranks
+
+
+def train(config: Config) -> Path:
+    """Do as `minirl train` does, in this process or as one of torchrun's. Gives the exported model's folder."""
+    return Path(as_a_rank(lambda: recipe.checked(config, "train"), run_loop).run.dir, "model")
+
+
+def run_loop(config: Config, ranks: "Ranks") -> None:
+    from minirl import rl, supervised
+
+    (supervised if is_supervised(config) else rl).train(config, ranks)
+
+
+def as_a_rank(
+    configure: Callable[[], Config],
+    work: Callable[[Config, "Ranks"], None],
+    tell: Callable[[SharedError], None] = lambda error: None,
+) -> Config:
+    """A mistake or a stop on any rank is raised on all, once the first has had the time to `tell` of it."""
+    launcher = Launcher()
+    with launcher.outlived_by_nothing():
+        _import_torch()
+        from minirl.engine.heartbeat import Heartbeat
+        from minirl.engine.ranks import Ranks
+        from minirl.engine.rendezvous import Rendezvous
+        from minirl.progress import computing, progress
+        from minirl.report.bars import progress_bars
+
+        rendezvous = Rendezvous.attend()
+    heartbeat = Heartbeat(rendezvous, launcher)
+    outcome: UserError | Stopped | None = None
+    try:
+        heartbeat.configure(config := configure())
+    except UserError as error:
+        outcome = error  # it waits until the ranks can agree on who reports it
+    with heartbeat:
+        with progress.shown_by(computing()):
+            ranks = Ranks.join(rendezvous)
+        heartbeat.follow(ranks)
+        try:
+            with ranks.together():
+                if outcome:
+                    raise outcome
+            with progress_bars(ranks.is_first):
+                work(config, ranks)
+        except (Stopped, SharedError) as error:
+            outcome = error
+            if ranks.is_first and isinstance(error, SharedError):
+                tell(error)
+        ranks.meet()  # torchrun ends every rank as soon as one exits with an error
+    ranks.leave()
+    if outcome:
+        raise outcome
+    return config
+
+
+@functools.cache
+def _import_torch() -> None:
+    # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # On a card, one block of memory that grows leaves far fewer gaps than many of fixed size.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # torch makes a great many lasting objects. Scanning them slows the start, the exit and the odd step.
+    gc.disable()
+    importlib.import_module("torch._dynamo")
+    importlib.import_module("minirl.rl")
+    gc.freeze()
+    gc.enable()

@@ -1,0 +1,65 @@
+"""The exported model's upload. The token is huggingface_hub's affair, and no setting holds it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, ModelCardData, get_token
+
+from minirl.config import Config
+from minirl.data.tables import is_hub_name
+from minirl.errors import UserError, without_tokens
+from minirl.progress import for_up_to, progress
+
+_ANSWER_SECONDS, _UPLOAD_SECONDS = 60, 6 * 3600
+
+
+def prepare_upload(config: Config) -> None:
+    """Makes the repository, which is the only sure proof that the token may."""
+    if not get_token():
+        raise UserError("run.hub_repo needs a token. Run `hf auth login`, or set HF_TOKEN.")
+    with _hub(f"run.hub_repo: cannot write to {config.run.hub_repo}", _ANSWER_SECONDS):
+        api = HfApi()
+        api.auth_check(_create(api, config), write=True)
+
+
+def upload(config: Config, folder: Path, metrics: Mapping[str, Any]) -> str:
+    by_hand = f"hf upload {config.run.hub_repo} {folder}"
+    with _hub(f"The model is safe in {folder}, but its upload failed. To try again: {by_hand}", _UPLOAD_SECONDS):
+        (folder / "README.md").write_text(_card(config, metrics), encoding="utf-8")
+        api = HfApi()
+        api.upload_folder(
+            repo_id=(name := _create(api, config)), folder_path=folder, commit_message="Train with minirl"
+        )
+    return name
+
+
+def _create(api: HfApi, config: Config) -> str:
+    return api.create_repo(config.run.hub_repo, private=config.run.hub_private, exist_ok=True).repo_id
+
+
+def _card(config: Config, metrics: Mapping[str, Any]) -> str:
+    """It names what came from the hub, and no local path."""
+    base = config.model.path.partition("@")[0] if not Path(config.model.path).is_absolute() else None
+    datasets = sorted(
+        {source.partition(":")[0].partition("@")[0] for source in config.data.train if is_hub_name(source)}
+    )
+    data = ModelCardData(
+        base_model=base, datasets=datasets or None, library_name="transformers", tags=["minirl", config.algorithm]
+    )
+    results = [f"- `{name}`: {x:.4g}\n" for name, x in metrics.items() if name.startswith("eval_") and x is not None]
+    return (
+        f"---\n{data.to_yaml()}\n---\n\n# {config.run.hub_repo.rpartition('/')[2]}\n\n"
+        f"Trained from {base or 'a local model'} with minirl: {config.run.steps} steps of `{config.algorithm}`, "
+        f"with a learning rate of {config.optim.lr:g}.\n" + "\nOn held-out rows:\n\n" * bool(results) + "".join(results)
+    )
+
+
+@contextlib.contextmanager
+def _hub(problem: str, seconds: float) -> Iterator[None]:
+    try:
+        with progress.shown_by(for_up_to(seconds)):
+            yield
+    except Exception as error:  # the client passes on its HTTP library's errors, which share no base
+        raise UserError(f"{problem}\n{without_tokens(error)}") from None

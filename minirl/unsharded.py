@@ -1,0 +1,58 @@
+"""Models that only sample or score, whole on one device: for `minirl eval`, and for the Python API."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from minirl.config import RolloutConfig
+from minirl.data.episode import Episode
+from minirl.data.packing import deal, pack
+from minirl.engine.plan import Plan
+from minirl.model.attention import PackedAttention
+from minirl.model.compiling import portable_kernels
+from minirl.model.head import Softmax
+from minirl.model.transformer import LanguageModel, ScalarModel, on_meta
+from minirl.progress import progress
+from minirl.rollout.sampler import Capacity, Sampler
+from minirl.sources import Source
+
+
+def kernels_for(plan: Plan, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return portable_kernels() if plan.attention == "portable" and device.type == "cuda" else contextlib.nullcontext()
+
+
+def load_sampler(source: Source, rollout: RolloutConfig, plan: Plan, device: torch.device) -> Sampler:
+    softmax = Softmax(rollout.temperature, source.token_ids, source.shape.vocabulary, device)
+    capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens)
+    sampler = Sampler(source.shape, rollout, softmax, source.tokenizer.end_ids, capacity, plan.torch_dtype)
+    sampler.load(_weights(source))
+    return sampler
+
+
+def load_module(source: Source, dtype: torch.dtype, device: torch.device) -> LanguageModel | ScalarModel:
+    module = on_meta(source.shape).to(dtype).to_empty(device=device)
+    for name, weight in _weights(source):
+        module.get_parameter(name).data.copy_(weight)
+    return module
+
+
+def outputs(
+    module: LanguageModel | ScalarModel, episodes: Sequence[Episode], softmax: Softmax, budget: int
+) -> list[Tensor]:
+    """For each episode, the head's output at each of its sampled tokens."""
+    device, found = softmax.unknown.device, dict[int, Tensor]()
+    for share in filter(None, deal(episodes, 1, budget)[0]):
+        batch = pack(share, device)
+        inputs = batch.tokens, batch.positions, PackedAttention(batch.groups, device), batch.rows
+        output = module(*inputs) if isinstance(module, ScalarModel) else module(*inputs, batch.targets, softmax)
+        found |= zip(map(id, batch.episodes), output[0].split([each.length for each in batch.episodes]), strict=True)
+        progress.tick(output[0])
+    return [found[id(episode)] for episode in episodes]
+
+
+def _weights(source: Source) -> Iterator[tuple[str, Tensor]]:
+    weights, names = source.weights(show_progress=False), [name for name, _ in on_meta(source.shape).named_parameters()]
+    for name in progress.counted(names, len(names), "loading"):
+        yield name, weights.read(name)

@@ -1,0 +1,60 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+import termios
+
+import pytest
+
+from minirl.report.health import Health
+from tests import tiny
+
+FINE = {"flat_fraction": 0.5, "truncated_fraction": 0.5, "entropy": 1.0, "logprob_gap": 0.02, "staleness": 0}
+
+
+@pytest.mark.parametrize(
+    ("sign", "setting"),
+    [
+        ({"flat_fraction": 0.6}, "rollout.group_size"),
+        ({"truncated_fraction": 0.6}, "rollout.max_new_tokens"),
+        ({"entropy": 0.05}, "loss.entropy_coef"),
+        ({"logprob_gap": 0.06}, "system.dtype"),
+        ({"logprob_gap": 0.06, "staleness": 1}, "rollout.max_staleness"),
+    ],
+)
+def test_a_lasting_sign_is_told_once_with_its_setting(sign, setting):
+    health = Health()
+    assert not any(health.warnings(FINE) for _ in range(10))
+    [warning] = [warning for _ in range(10) for warning in health.warnings(FINE | sign)]
+    assert setting in warning
+
+
+def test_a_file_gets_plain_lines_with_a_sample_now_and_then_and_warnings(train, capsys):
+    train("--run.steps", 5, "--run.show-sample-every", 3, "--rollout.max-new-tokens", 2)
+    printed = capsys.readouterr()
+    assert printed.out.count("\n  completion  '") == 2 and "of the completions were cut off" in printed.out
+    assert "\r" not in printed.out + printed.err and "\x1b" not in printed.out + printed.err
+
+
+def test_a_terminal_gets_bars(recipe, tmp_path):
+    (tmp_path / "slow.py").write_text("import time\ndef f(completion): time.sleep(0.03); return len(completion)")
+    flags = (
+        "--run.dir",
+        tmp_path / "run",
+        "--reward.functions",
+        f"{tmp_path}/slow.py:f",
+        "--rollout.max-new-tokens",
+        "200",
+    )
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    command = [sys.executable, "-m", "minirl", "train", recipe, *flags]
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, cwd=tiny.ROOT) as job:
+        os.close(theirs)
+        shown = b""
+        while b"The trained model is in" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    assert job.returncode == 0
+    assert re.search(r"steps +67% \|.*\| 2/3, 00:\d\d left", shown.decode())

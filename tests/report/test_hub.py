@@ -1,0 +1,57 @@
+"""With the hub's client mocked to its own signatures."""
+
+import shutil
+from unittest import mock
+
+import huggingface_hub
+import pytest
+
+from minirl.model import folder as folders
+from minirl.report import hub
+
+TOKEN = "hf_" + "x" * 34
+
+
+@pytest.fixture
+def api(monkeypatch):
+    monkeypatch.setattr(hub, "get_token", lambda: TOKEN)
+    monkeypatch.setattr(hub, "HfApi", mock.create_autospec(huggingface_hub.HfApi))
+    hub.HfApi.return_value.create_repo.return_value.repo_id = "me/sums"
+    return hub.HfApi.return_value
+
+
+def test_a_pinned_model_is_trained_and_uploaded_with_its_card(train, api, folder, monkeypatch, tmp_path):
+    download = mock.create_autospec(
+        huggingface_hub.snapshot_download, return_value=shutil.copytree(folder, tmp_path / "cache")
+    )
+    monkeypatch.setattr(folders, "snapshot_download", download)
+    run = train("--run.hub-repo", "me/sums", "--model.path", "owner/base@abc123")
+    assert {(call.args[0], call.kwargs["revision"]) for call in download.call_args_list} == {("owner/base", "abc123")}
+    api.create_repo.assert_called_with("me/sums", private=True, exist_ok=True)
+    assert api.upload_folder.call_args.kwargs["folder_path"] == run.path / "model"
+    card = huggingface_hub.ModelCard.load(run.path / "model" / "README.md")
+    assert card.data.base_model == "owner/base" and f"{run.metrics[-1]['eval_reward']:.4g}" in card.text
+    assert str(tmp_path) not in card.content
+
+
+@pytest.mark.parametrize("failing", ["create_repo", "auth_check", "upload_folder"])
+def test_a_refusal_comes_as_early_as_it_can_and_never_shows_the_token(train, api, capsys, tmp_path, failing):
+    getattr(api, failing).side_effect = OSError(f"403 for {TOKEN}")
+    with pytest.raises(SystemExit, match="1"):
+        train("--run.hub-repo", "me/sums")
+    printed = capsys.readouterr()
+    assert "403 for ***" in printed.err
+    assert (
+        ("step 1" in printed.out)
+        == (tmp_path / "run/model").exists()
+        == ("hf upload" in printed.err)
+        == (failing == "upload_folder")
+    )
+    assert not any(TOKEN.encode() in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
+
+
+def test_no_token_is_found_out_at_the_start(train, api, monkeypatch, capsys):
+    monkeypatch.setattr(hub, "get_token", lambda: None)
+    with pytest.raises(SystemExit):
+        train("--run.hub-repo", "me/sums")
+    assert "hf auth login" in capsys.readouterr().err and not api.method_calls

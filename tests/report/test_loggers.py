@@ -1,0 +1,72 @@
+"""Against the real libraries, offline."""
+
+import json
+import sys
+import threading
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.tensorboard import SummaryWriter
+from wandb.proto.wandb_internal_pb2 import Record
+
+from minirl.report import loggers
+
+
+def wandb_records(path):
+    """Its log is in LevelDB's format: blocks of 32 KiB, and pieces with a checksum, a length and a kind."""
+    content, at, record = path.read_bytes(), 7, b""
+    while at < len(content):
+        if (room := -at % 32768 or 32768) < 7:
+            at += room
+            continue
+        size, kind = int.from_bytes(content[at + 4 : at + 6], "little"), content[at + 6]
+        record, at = record + content[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(record)
+            record = b""
+
+
+def test_a_resumed_run_continues_the_same_curves(train, monkeypatch, tmp_path):
+    for name, value in [
+        ("MODE", "offline"),
+        ("ERROR_REPORTING", "false"),
+        ("CONFIG_DIR", tmp_path),
+        ("CACHE_DIR", tmp_path),
+    ]:
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    flags = "--run.loggers", "wandb", "tensorboard"
+    train(*flags, "--run.steps", 2)
+    run = train(*flags, "--run.steps", 4)
+    rewards = {line["step"]: pytest.approx(line["reward"]) for line in run.steps}
+
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("reward")] == list(rewards.items())
+
+    files = sorted(run.path.glob("wandb/offline-run-*/*.wandb"))
+    assert {file.name for file in files} == {f"run-{(run.path / 'wandb-id').read_text()}.wandb"}
+    history = [record.history for file in files for record in wandb_records(file) if record.HasField("history")]
+    logged = {
+        line.step.num: json.loads(item.value_json)
+        for line in history
+        for item in line.item
+        if [item.key, *item.nested_key].count("reward")
+    }
+    assert logged == rewards
+
+
+@pytest.mark.parametrize("fault", ["raises", "hangs"])
+def test_a_logger_that_fails_never_stops_training(train, monkeypatch, capsys, fault):
+    released = threading.Event()
+    monkeypatch.setattr(loggers, "_CLOSING_SECONDS", 0.5)
+    monkeypatch.setattr(SummaryWriter, "add_scalar", lambda *_: released.wait() if fault == "hangs" else 1 / 0)
+    run = train("--run.loggers", "tensorboard")
+    released.set()
+    assert len(run.steps) == 3 and (run.path / "model").exists()
+    assert "warning: tensorboard " in capsys.readouterr().out
+
+
+def test_a_missing_logger_is_named_at_the_start(train, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(SystemExit):
+        train("--run.loggers", "wandb")
+    assert "pip install wandb" in capsys.readouterr().err

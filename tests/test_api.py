@@ -1,0 +1,69 @@
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import minirl
+from minirl import recipe as recipes
+from tests import tiny
+
+
+def test_every_public_name_is_there_and_the_settings_need_no_torch():
+    assert all(getattr(minirl, name).__name__ == name for name in minirl.__all__)
+    program = (
+        "import minirl, minirl.cli, sys; minirl.configure('quickstart'); minirl.train; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], cwd=tiny.ROOT).returncode == 0
+
+
+def test_settings_are_read_as_flags_are(recipe, tmp_path):
+    config = minirl.configure(recipe, {"algorithm": "ppo", "optim.lr": 1, "data.eval": tmp_path / "a.csv"})
+    assert config == recipes.parse([str(recipe), "--algorithm=ppo", "--optim.lr=1", f"--data.eval={tmp_path}/a.csv"])
+    for settings, message in [({"optim.rl": 1}, "Did you mean optim.lr"), ({"run.steps": "3"}, "a whole number")]:
+        with pytest.raises(minirl.UserError, match=message):
+            minirl.configure(settings=settings)
+
+
+def test_a_run_from_a_config_is_the_commands(recipe, unbroken, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    config = minirl.configure(recipe, {"run.dir": tmp_path / "api"})
+    tiny.Run(minirl.train(config).parent).assert_same(unbroken(), folder, exactly=True)
+    with pytest.raises(minirl.UserError, match="the settings are all GRPO's"):
+        minirl.train(dataclasses.replace(config, algorithm="ppo"))
+
+
+def test_the_sampler_and_the_model_alone(folder, device):
+    settings = {"model.path": folder, "rollout.group_size": 3, "rollout.max_new_tokens": 12, "rollout.temperature": 0.7}
+    sampler, reference = minirl.Sampler(minirl.configure(settings=settings), device=device), tiny.load_reference(folder)
+    episodes = sampler.sample(["w9", [{"role": "user", "content": "w10 w11"}]]) + sampler.sample(
+        ["w12 w13 w14"], seed=1
+    )
+    expected = torch.cat([tiny.reference_logprobs(reference, x.prompt_ids, x.completion_ids, 0.7) for x in episodes])
+    rounding = 1e-5 if device.type == "cpu" else 2e-2
+    assert tiny.error([logprob for episode in episodes for logprob in episode.logprobs], expected) < rounding
+    assert [episode.group for episode in episodes] == [0, 0, 0, 1, 1, 1, 0, 0, 0]
+    assert (
+        tiny.error(
+            torch.cat(minirl.Model(folder, device=device, dtype=tiny.dtype_on(device))(episodes, temperature=0.7)),
+            expected,
+        )
+        < rounding
+    )
+
+    model = minirl.Model(folder, device=device)
+    (logprobs := torch.cat(model(episodes, temperature=0.7))).sum().backward()
+    expected.sum().backward()
+    assert tiny.error(logprobs, expected) < 1e-4
+    assert tiny.error(model.module.model.norm.weight.grad, reference.model.norm.weight.grad) < 1e-3
+
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    sampler.load(model)
+    later = sampler.sample(["w9"])
+    assert (
+        tiny.error([x for episode in later for x in episode.logprobs], torch.cat(model(later, temperature=0.7)))
+        < rounding
+    )
+    with pytest.raises(minirl.UserError, match=r"prompts\[1\]: .*empty"):
+        sampler.sample(["w9", ""])
