@@ -69,7 +69,7 @@ class Collector:
         in_flight = wanted + min(config.extra_groups, wanted * (run.steps - step))  # the last step leaves none behind
         episodes, sampled = [episode.copy() for episode in carried], list[Episode]()
         prompts: dict[int, Prompt] = {}
-        self._functions.arguments.step = step - 1
+        self._functions.arguments.step, self._functions.arguments.epoch = step - 1, drawn / len(self._job.train)
         for _ in range(1 + config.extra_rounds):
             taken = drawn - len(by_group(episodes))
             new = range(drawn, max(drawn, taken + in_flight))

@@ -169,7 +169,7 @@ def _begin(job: Job[Data]) -> None:
                 f"The weights at {setting} have changed since the run in {folder.path} began, and it still scores "
                 "with them. Put them back, or give another --run.dir."
             )
-    warnings = job.functions.warnings if job.functions else []
+    warnings = job.tokenizer.doubts(config.data) + (job.functions.warnings if job.functions else [])
     for role, source in job.sources.items():
         if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
             warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")

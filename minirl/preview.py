@@ -27,10 +27,12 @@ def preview(config: Config, count: int) -> None:
     for item in itertools.islice(_in_order(train), count):
         say(f"\n── {item.row.place}: {' and '.join(str(len(ids)) for ids in item.sequences)} tokens")
         say(_prompt(item, tokenizer) if isinstance(item, Prompt) else _example(item, tokenizer))
+    warnings = tokenizer.doubts(config.data)
     if isinstance(train, Prompts) and isinstance(held_out, Prompts):
         with contextlib.ExitStack() as stack:
-            for warning in start_functions(config, [train, held_out], {}, stack).warnings:
-                say(f"\nwarning: {warning}")
+            warnings += start_functions(config, [train, held_out], {}, stack).warnings
+    for warning in warnings:
+        say(f"\nwarning: {warning}")
     say(f"\nTo train on: {_census(train)}")
     if len(held_out):
         say(f"Held out: {_census(held_out)}")

@@ -28,4 +28,6 @@ def pairs(setting: Iterable[str]) -> dict[str, str]:
 
 
 def json_pairs(setting: Iterable[str]) -> dict[str, Any]:
-    return {name: from_json(value) for name, value in pairs(setting).items()}
+    """A value is JSON, one of Python's three constants, or else text."""
+    constants = {"True": True, "False": False, "None": None}
+    return {name: constants.get(value, from_json(value)) for name, value in pairs(setting).items()}

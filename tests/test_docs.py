@@ -83,7 +83,8 @@ def test_the_scripts_settings_and_links_in_the_docs_exist():
         ours = re.sub(r"^(\|.*?\|).*", r"\1", text, flags=re.MULTILINE) if path.stem == "migrating" else text
         assert set(re.findall(rf"`((?:{sections})\.(?!py|path_|module|safet)\w+)", ours)) <= settings.keys(), path
         for target, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", text):
-            assert (file := tiny.ROOT / path.parent / (target or path.name)).exists(), (path, target)
+            file = tiny.ROOT / path.parent / (target or path.name)
+            assert file.exists(), (path, target)
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
                 path,
@@ -126,7 +127,8 @@ def test_the_patch_in_fork_it_applies_and_trains(recipe, tmp_path, train):
     [patch] = blocks("diff", page("fork-it.md"))
     for name, hunk in re.findall(r"^\+\+\+ b/(\S+)\n@@\n(.*?)(?=^---|\Z)", patch, re.MULTILINE | re.DOTALL):
         old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
-        assert (text := (tmp_path / name).read_text()).count(old) == 1
+        text = (tmp_path / name).read_text()
+        assert text.count(old) == 1
         (tmp_path / name).write_text(text.replace(old, new))
     flags = ["--optim.ppo-epochs=2", "--run.steps=1"]
     command = [sys.executable, "-m", "minirl", "train", recipe, "--run.dir=forked", "--loss.surrogate=penalty", *flags]

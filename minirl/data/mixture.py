@@ -34,8 +34,9 @@ class Rows:
         table = bisect.bisect(self._table_starts, number) - 1
         row = self._tables[table][int(number) - self._table_starts[table]]
         columns = {name.strip(): value for name, value in row.columns.items()}
-        renamed = {new: Row(columns, row.place).get(old) for new, old in self._renames.items()}
-        return Row(columns | {name: value for name, value in renamed.items() if value is not None}, row.place)
+        present = {name.lower() for name in columns}  # another source may have the column under the new name already
+        renames = {new: old for new, old in self._renames.items() if {old.lower(), old.lower().split(".")[0]} & present}
+        return Row(columns | {new: Row(columns, row.place).get(old) for new, old in renames.items()}, row.place)
 
     def only(self, numbers: np.ndarray) -> "Rows":
         rows = copy.copy(self)

@@ -22,7 +22,7 @@ class Row:
             value = self.columns[found[0]]
             return None if isinstance(value, float) and math.isnan(value) else value  # pandas' empty cell
         outer, dot, inner = name.partition(".")
-        return Row(fields, self.place).get(inner) if dot and isinstance(fields := self.get(outer), dict) else None
+        return Row(fields, self.place).get(inner) if dot and isinstance(fields := self.structure(outer), dict) else None
 
     def has(self, name: str) -> bool:
         """Tables fill a column that a row lacks with null."""

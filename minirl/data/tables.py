@@ -124,6 +124,9 @@ def _from_parquet(path: Path) -> Table:
             table = parquet.read_table(file)
     except arrow.ArrowException as error:
         raise UserError(f"{path} cannot be read as Parquet: {error}") from None
+    for number, field in enumerate(table.schema):
+        if field.type == arrow.float32():  # by way of text, or 0.1 would become 0.10000000149
+            table = table.set_column(number, field.name, table[number].cast(arrow.string()).cast(arrow.float64()))
     filled = arrow.repeat(False, len(table))
     for column in table.columns:
         is_text = column.type in (arrow.string(), arrow.large_string())

@@ -129,6 +129,8 @@ class Csv(_TextTable):
                 if "".join(cells).strip() and cells != header:  # joined files repeat their header
                     line, size = self._line - len(held) + 1, sum(map(len, held))
                     self._check_width(cells, line)
+                    if len(held) > 1:
+                        self._check_is_one_row(held, line)
                     self._spans.extend((line, self._offset - size, size))
                 held.clear()
 
@@ -154,6 +156,14 @@ class Csv(_TextTable):
                 f"{self._place(line)}: the row has {len(cells)} cells, but line {self._header_line} names "
                 f"{len(names)} columns. Nothing may stand above the names, and a cell with "
                 f"{self._dialect['delimiter']!r} or a line break in it needs double quotes."
+            )
+
+    def _check_is_one_row(self, lines: list[str], line: int) -> None:
+        """Many TSV files have no quoting, so there a quote may be just a character."""
+        if self._dialect["delimiter"] == "\t" and all(0 < x.count("\t") == len(self._names) - 1 for x in lines):
+            raise UserError(
+                f"{self._place(line)}: a quote joins {len(lines)} lines which could each be a row. "
+                "Save the file as CSV or JSON Lines."
             )
 
     def _parse(self, text: str, place: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A Hugging Face folder's tokenizer, exactly as in `tokenizer.json`, and its chat template."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Tokenizer:
         self._core = _load_core(folder / "tokenizer.json", settings.get("added_tokens_decoder", {}))
         sources = _template_sources(folder, settings.get("chat_template"))
         self._folder, self._templates = folder, {name: compile_template(sources[name], folder) for name in sources}
+        self._own_template = "".join(sources.values())
         self._tools: Tools | None = None
         self.replaced_template = ""
         self._variables: dict[str, Any] = {
@@ -75,6 +77,11 @@ class Tokenizer:
             if "messages" not in self.replaced_template:
                 raise UserError(f"data.template: {config.template} never uses `messages`, so it is no chat template.")
             self._templates = {"default": compile_template(self.replaced_template, config.template)}
+
+    def doubts(self, config: DataConfig) -> list[str]:
+        source = PLAIN if config.template == "none" else self.replaced_template or self._own_template
+        unused = [name for name in json_pairs(config.template_options) if name not in re.findall(r"\w+", source)]
+        return [f"the chat template never uses {name}, which data.template_options sets." for name in unused]
 
     def render(self, messages: Messages, *, finished: bool = False, tools: Tools | None = None) -> str:
         """The conversation. Unless it is `finished`, up to the point where the assistant speaks."""

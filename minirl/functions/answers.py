@@ -1,50 +1,23 @@
 """Finding the final answer in a text, and comparing it with a reference.
 
-Plain numbers are compared exactly, as fractions. Anything else is compared as text, and then by math-verify, if that
-is installed. A text that gives several answers has none, or a policy would learn to list its guesses.
+Plain numbers are compared exactly. Anything else is compared as text, and then by math-verify, if that is installed.
+A text that gives several answers has none, or a policy would learn to list its guesses.
 """
 
 import importlib
 import importlib.util
 import re
 from collections.abc import Iterator
-from fractions import Fraction
-from typing import NamedTuple
 
-_DIGITS = r"(?:[0-9]{1,3}(?:,[0-9]{3}){1,30}(?![0-9])|[0-9]{1,99})"
-_DECIMAL = rf"(?:{_DIGITS}(?:\.[0-9]{{1,99}})?|\.[0-9]{{1,99}})(?:[eE][-+]?[0-9]{{1,2}})?(?![0-9])"
-_NUMBER = re.compile(
-    rf"(?:(?<![\w)])(?P<minus>-)|(?<![0-9A-Za-z_]))(?P<top>{_DECIMAL})(?: ?/ ?(?P<bottom>{_DECIMAL}))?(?P<percent> ?%)?"
-)
-_RESPELLINGS = [  # in this order, and each leaves the value as it is
-    (r"[\u2212\u2013]", "-"),
-    (r"\{,\}|,\\!", ","),
-    (r"(?<=[0-9])(?:\\,|[\u00a0\u202f\u2009])(?=[0-9]{3})", ","),
-    (r"\\(?:text|textbf|mathrm|mathbf|mbox)\s*\{([^{}]{0,200})\}", r" \1 "),
-    (r"\\[dt]?frac\s*(?:\{\s*(-?[0-9.,]{1,99})\s*\}|([0-9]))\s*(?:\{\s*([0-9.,]{1,99})\s*\}|([0-9]))", r" \1\2/\3\4 "),
-    (r"(?<![\w)])- (?=[0-9.,]{1,99}/)", "-"),
-    (r"\\%| ?percent\b", "%"),
-    (r"\\?[$€£¥]|\*\*|\\[()\[\]]|\\left|\\right|\^\{?\\circ\}?|°", ""),
-    (r"\\[,;! ]|~", " "),
-]
-_UNIT = r"(?:[^\W\d_]|[\s.,:;!'\"/()*_`。-])*"
-_WORDS_AROUND = re.compile(rf"(?:{_UNIT}[\s:(*`])?#(?:[\s.,)*`。]{_UNIT}|[^\W\d_]{{2}}{_UNIT})?")
-_LISTING = re.compile(r"(?:[\s,;|&]|\band\b)*|[^.=\n]*\b(?:or|maybe|perhaps|possibly)\b[^.=]*", re.IGNORECASE)
-_FORMULA = re.compile(r"(?>\\[a-z]+|[-+*/^!(){}0-9.]|(?<![0-9]) | (?![0-9]))+")  # of numbers alone, and no list
-_MARKS = re.compile(r"\\boxed\s*\{|\\[{}]|[{}]")
-_LONGEST = 1000  # characters in an answer
+from minirl.functions.numbers import NUMBER, as_number, respell, value_of
 
-
-class _Number(NamedTuple):
-    value: Fraction
-    percent: bool
-
-    def equals(self, other: "_Number") -> bool:
-        """50% is both 50 and 0.5, since a question often asks for "the percentage"."""
-        if self.percent == other.percent:
-            return self.value == other.value
-        percent, plain = (self, other) if self.percent else (other, self)
-        return plain.value in (percent.value, percent.value / 100)
+_LONGEST = 1000  # characters in an answer, and in the end of a text that is searched for an unmarked one
+_BRACES = re.compile(r"\\boxed\s*\{|\\[{}]|[{}]")
+_FORMULA = re.compile(r"(?>\\(?!text)[a-z]+|[-+*/^!(){}0-9.]|(?<![0-9]) | (?![0-9]))+")  # of numbers, and no list
+_INSIDE_A_FORMULA = re.compile(r"(?:\^\{?|[a-z}]\{|√|sqrt\()-?#|#(?:\^|\\[a-z]|[A-Za-zπ√])")
+# What may stand between two guesses. With only a comma, the second has to end its sentence.
+_CHOICE = re.compile(r"(?: \w+)? (?:or|or maybe|or perhaps) |, or (?:maybe|perhaps) |,? (?:maybe|perhaps) |[,;|&]?")
+_COMMA = re.compile(r"(?P<unit> (?!and\b)\w+)?(?:[,;|&]|,? and|, or|) +")
 
 
 def after_reasoning(text: str) -> str:
@@ -54,31 +27,24 @@ def after_reasoning(text: str) -> str:
 
 
 def is_right(completion: str, reference: str) -> bool:
-    wanted, answers = reference_answer(reference), _final_answers(after_reasoning(completion))
-    return bool(answers) and all(_same(answer, wanted) for answer in answers)
+    text, wanted = after_reasoning(completion), reference_answers(reference)
+    answers = list(dict.fromkeys(_marked(text))) or [_unmarked(text)]
+    if not all(any(_same(answer, each) for each in wanted) for answer in answers):
+        return False
+    return len(wanted) == 1 or all(any(_same(answer, each) for answer in answers) for each in wanted)
 
 
-def reference_answer(reference: str) -> str:
-    """A reference may be a bare answer, or a whole solution."""
+def reference_answers(reference: str) -> list[str]:
+    """A reference may be a bare answer, or a whole solution. That may end with several, which all have to be given."""
     if marked := list(_marked(reference)):
-        return marked[-1]
+        last_line = next((line for line in reversed(reference.splitlines()) if marked[-1] in line), "")
+        return list(dict.fromkeys([*_boxed(last_line), marked[-1]]))
     is_prose = len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}", reference)) >= 3 and "\\" not in reference
-    return (is_prose and _last_number(reference)) or reference
-
-
-def is_plain_number(answer: str) -> bool:
-    return _as_number(answer) is not None
+    return [_unmarked(reference) if is_prose else reference]
 
 
 def has_math_verify() -> bool:
     return importlib.util.find_spec("math_verify") is not None
-
-
-def _final_answers(text: str) -> list[str]:
-    """All that are marked as such, or else the last number, or else the text itself."""
-    if marked := list(dict.fromkeys(_marked(text))):
-        return marked
-    return [(re.search(r"[\\^]", text) is None and _last_number(text)) or _last_formula(text)]
 
 
 def _marked(text: str) -> Iterator[str]:
@@ -91,84 +57,69 @@ def _marked(text: str) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
         for rest in re.split("#{4,}", line)[1:]:  # in Markdown it also starts a heading
             rest = rest.partition("</answer>")[0] if rest.strip() or number == len(lines) else lines[number]
-            if "\\boxed" not in rest and (number == len(lines) or _NUMBER.fullmatch(_respell(rest).strip(" ."))):
+            is_number = len(rest) <= _LONGEST and NUMBER.match(respell(rest).strip()) and as_number(rest)
+            if "\\boxed" not in rest and (number == len(lines) or is_number):
                 yield rest
 
 
 def _boxed(text: str) -> Iterator[str]:
     opened: list[int | None] = []  # for each open brace, where its box starts
-    for mark in _MARKS.finditer(text):
-        if mark[0] == "}":
-            if opened and (start := opened.pop()) is not None and text[start : mark.start()].strip():
-                yield text[start : min(mark.start(), start + _LONGEST + 1)]
-        elif mark[0].startswith(("{", "\\boxed")):
-            opened.append(None if mark[0] == "{" else mark.end())
+    for brace in _BRACES.finditer(text):
+        if brace[0] == "}":
+            if opened and (start := opened.pop()) is not None and text[start : brace.start()].strip():
+                yield text[start : min(brace.start(), start + _LONGEST + 1)]
+        elif brace[0].startswith(("{", "\\boxed")):
+            opened.append(None if brace[0] == "{" else brace.end())
 
 
-def _last_formula(text: str) -> str:
-    """In LaTeX the last number may be part of something larger, such as a root or a power."""
-    plain = _respell(text[-_LONGEST:])
-    if (last := _last_match(plain)) and not re.search(r"(?:\^\{?|[a-z}]\{)-?$", plain[: last.start()]):
-        return _last_number(text) or text if plain[last.end() :][:1] not in ("^", "\\") else text
-    formulas = re.findall(r"\$([^$]+)\$|\\[(\[](.+?)\\[)\]]", text[-_LONGEST:])
-    return "".join(formulas[-1]) if formulas else text
+def _unmarked(text: str) -> str:
+    """The last number, or the formula that it is part of, or else the text itself."""
+    end = text[-_LONGEST:].partition(" ")[2] if len(text) > _LONGEST else text
+    if not (numbers := list(NUMBER.finditer(plain := respell(end)))):
+        return text
+    last = numbers[-1]
+    if _INSIDE_A_FORMULA.search(f"{plain[: last.start()][-8:]}#{plain[last.end() :][:2]}"):
+        formulas = re.findall(r"\$([^$]+)\$|\\[(\[](.+?)\\[)\]]", end)
+        return "".join(formulas[-1]) if formulas else text
+    return "" if _ends_in_a_list(plain, numbers) else last[0]
 
 
-def _last_match(text: str) -> re.Match[str] | None:
-    return next(reversed(list(_NUMBER.finditer(text))), None)
-
-
-def _last_number(text: str) -> str:
-    """Empty if there is none, or if it closes a list of guesses."""
-    text = _respell(text)
-    *earlier, last = [None, *_NUMBER.finditer(text)]
-    if not last:
-        return ""
-    for before in reversed(earlier):
-        if not before or not _LISTING.fullmatch(text[before.end() : last.start()][-_LONGEST:]):
-            break
-        if _value(before) != _value(last):
-            return ""
+def _ends_in_a_list(text: str, numbers: list[re.Match[str]]) -> bool:
+    """Of different numbers: within a line, as a range, or on lines that are otherwise alike."""
+    lines = [re.sub(r"^\s*[0-9]+[.)] ", "", line).strip() for line in text.splitlines() if line.strip()][-2:]
+    forms = [NUMBER.sub("\0", line) for line in lines]
+    if len(set(lines)) == 2 and forms[0] == forms[1] and forms[0].count("\0") == 1:
+        return True
+    *earlier, last = numbers
+    after = re.match(r"(?P<unit> \w+)?\s*(?P<end>[.!\n]|$)?", text[last.end() :])
+    assert after
+    for count, before in enumerate(reversed(earlier)):
+        gap, first, second = text[before.end() : last.start()], value_of(before), value_of(last)
+        comma = _COMMA.fullmatch(gap)
+        listed = comma and comma["unit"] in (None, after["unit"]) and (count or after["end"] is not None)
+        if not (listed or _CHOICE.fullmatch(gap) or (gap == "-" and first and second and first < second)):
+            return False
+        if first != second:
+            return True
         last = before
-    return last[0]
-
-
-def _respell(text: str) -> str:
-    for pattern, replacement in _RESPELLINGS:
-        text = re.sub(pattern, replacement, text)
-    return text
-
-
-def _value(match: re.Match[str]) -> _Number | None:
-    top, bottom = (Fraction((match[part] or "1").replace(",", "")) for part in ("top", "bottom"))
-    return _Number((-top if match["minus"] else top) / bottom, bool(match["percent"])) if bottom else None
-
-
-def _as_number(answer: str) -> _Number | None:
-    """One number, with nothing around it but words, or before it a working that ends in `=`."""
-    text = _respell(answer).strip()
-    if len(text) > _LONGEST or "#" in text:
-        return None
-    if not re.search(r",|\b(?:or|and)\b", (parts := text.rpartition("="))[0].replace(",000", "")) or not parts[1]:
-        text = parts[2].strip()
-    if len(numbers := list(_NUMBER.finditer(text))) != 1:
-        return None
-    return _value(numbers[0]) if _WORDS_AROUND.fullmatch(_NUMBER.sub("#", text)) else None
+    return False
 
 
 def _same(answer: str, wanted: str) -> bool:
-    if len(answer) > _LONGEST:
+    if max(len(answer), len(wanted)) > _LONGEST:
         return False
-    ours, theirs = _as_number(answer), _as_number(wanted)
+    ours, theirs = as_number(answer), as_number(wanted)
     if ours and theirs:
         return ours.equals(theirs)
-    if _squeezed(answer) == _squeezed(wanted):
-        return bool(_squeezed(answer))
-    if not has_math_verify() or (theirs and not re.fullmatch(_FORMULA, answer.strip())):
-        return False  # against a number, only a formula is worth its trouble, and never words or a list
+    said, right = _squeezed(answer), _squeezed(wanted)
+    if said == right or any(re.fullmatch(r"[^\W\d_]*|.*[ap]\.?m", text) for text in (said, right)):  # or no formula
+        return bool(said) and said.casefold() == right.casefold()
+    if not has_math_verify() or (theirs and not _FORMULA.fullmatch(answer.strip())):
+        return False
     math_verify = importlib.import_module("math_verify")
-    return math_verify.verify(*(math_verify.parse(f"\\boxed{{{x.strip().strip('$')}}}") for x in (wanted, answer)))
+    parsed = (math_verify.parse(f"\\boxed{{{text.strip().strip('$')}}}") for text in (wanted, answer))
+    return math_verify.verify(*parsed, float_rounding=30, numeric_precision=100)
 
 
 def _squeezed(answer: str) -> str:
-    return "".join(_respell(answer).replace("dfrac", "frac").replace("tfrac", "frac").split()).rstrip(".")
+    return "".join(respell(answer).replace("dfrac", "frac").replace("tfrac", "frac").split()).rstrip(".")

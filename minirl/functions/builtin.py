@@ -3,10 +3,11 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from minirl.functions.answers import after_reasoning, is_right
+from minirl.functions.answers import after_reasoning, has_math_verify, is_right, reference_answers
+from minirl.functions.numbers import as_number
 from minirl.text import as_text, from_json
 
 
@@ -54,9 +55,27 @@ def length_penalty(completion: str, completion_ids: list[int], max_new_tokens: i
     return -len(completion_ids) / max_new_tokens
 
 
+def doubts_about_math(answers: Mapping[str, Any]) -> Iterator[str]:
+    """Given each row's answer, by its place."""
+    texts = {place: reference_answers(answer)[-1] for place, answer in answers.items() if isinstance(answer, str)}
+    symbolic = {place: text.strip() for place, text in texts.items() if not as_number(text[:1000])}
+    if commas := [place for place, text in symbolic.items() if re.fullmatch(r"-?[0-9.]+,[0-9]+", text)]:
+        yield (
+            f"{commas[0]}: math reads the answer {symbolic[commas[0]]} as a list of two numbers, and {len(commas) - 1} "
+            "more like it. If that comma is a decimal point, write it as one."
+        )
+    if symbolic and not has_math_verify():
+        yield (
+            f"{len(symbolic)} answers are not plain numbers, first at {next(iter(symbolic))}, and math compares them "
+            "only as text. To compare them as mathematics, pip install math-verify."
+        )
+
+
 def _any_of(answer: Any, matches: Callable[[str], bool]) -> float | None:
     if answer is None:
         return None
+    if isinstance(listed := from_json(answer), list) and listed and all(isinstance(each, str) for each in listed):
+        answer = listed  # from a table's cell. [1, 2] stays text, since it may be an interval
     return float(any(matches(str(as_text(each))) for each in (answer if isinstance(answer, list) else [answer])))
 
 

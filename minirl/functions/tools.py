@@ -31,7 +31,7 @@ class ToolUse:
         self.schemas = {name: describe(name, function) for name, function in self._functions.items()}
 
     async def answer(self, completion: str) -> list[dict[str, str]]:
-        calls = completion.rpartition("</think>")[2].split("<tool_call>")[1:]
+        calls = completion.split("</think>", 1)[-1].split("<tool_call>")[1:]
         if len(calls) > MOST_CALLS:
             return [{"role": "tool", "content": f"Error: a turn can have at most {MOST_CALLS} calls."}]
         return [await self._result(call) for call in calls]

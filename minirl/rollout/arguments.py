@@ -3,7 +3,7 @@
 A function gets what it names. With `**kwargs` it also gets the usual facts and every column.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,7 +35,7 @@ def said_in(episode: Episode, tokenizer: Tokenizer | None) -> Messages:
 class Arguments:
     def __init__(self, config: Config, tokenizer: Tokenizer | None, samples: Sequence[Sequence[Row]]) -> None:
         """`samples` are some rows of each data set."""
-        self.step = 0
+        self.step, self.epoch = 0, 0.0  # that the run has done
         self.tokenizer, self._config, self._samples = tokenizer, config, list(filter(None, samples))
         self._constants = json_pairs(config.reward.arguments)
         columns = [name for rows in samples for row in rows for name in row.columns]
@@ -81,11 +81,12 @@ class Arguments:
                     )
         return warnings
 
-    def answers(self) -> Iterable[tuple[Row, Any]]:
-        return ((row, self._column(row, "answer")) for rows in self._samples for row in rows)
+    def answers(self) -> dict[str, Any]:
+        """By the row's place."""
+        return {row.place: self._column(row, "answer") for rows in self._samples for row in rows}
 
     def _of_run(self) -> dict[str, Any]:
-        state = SimpleNamespace(global_step=self.step, max_steps=self._config.run.steps)
+        state = SimpleNamespace(global_step=self.step, epoch=self.epoch, max_steps=self._config.run.steps)
         return {"trainer_state": state, "max_new_tokens": self._config.rollout.max_new_tokens} | dict.fromkeys(HOOKS)
 
     def _of_episode(self, prompt: Prompt, batch: bool) -> dict[str, Callable[[Episode], Any]]:
@@ -111,7 +112,7 @@ class Arguments:
     def _column(self, row: Row, name: str) -> Any:
         name = _SINGULARS.get(name, name)
         for value in (row.get(name), self._constants.get(name), answer_in(row) if name in _ANSWERS else None):
-            if value is not None:
+            if value is not None and not (value == "" and name in _ANSWERS):
                 return value
         return _VERLS.get(name)
 

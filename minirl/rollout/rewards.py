@@ -6,7 +6,7 @@ is taken to have TRL's form, and is called with lists when the last of a group's
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from minirl.config import RewardConfig
 from minirl.data.episode import ENVIRONMENT, Episode, by_group
 from minirl.data.prompts import Prompt
 from minirl.errors import SharedError
-from minirl.functions.answers import has_math_verify, is_plain_number, reference_answer
+from minirl.functions.builtin import doubts_about_math
 from minirl.functions.results import Failure, Score
 from minirl.functions.worker import Call, Program
 from minirl.functions.workers import Workers, result_of
@@ -40,7 +40,8 @@ class Rewards:
         self.signatures = self._workers.signatures
         try:
             checks = map(arguments.check, self.specs, self.signatures)
-            self.warnings = [*itertools.chain(*checks), *self._symbolic_answers()]
+            self.warnings = [warning for warnings in checks for warning in warnings]
+            self.warnings += doubts_about_math(arguments.answers()) if "math" in self.specs else []
         except BaseException:
             self.close()
             raise
@@ -109,15 +110,6 @@ class Rewards:
         weights = zip([ENVIRONMENT, *self.names], [1.0, *self._weights], strict=True)
         parts = [weight * episode.scores[name] for name, weight in weights if name in episode.scores]
         return sum(parts) if parts and not episode.failures else None
-
-    def _symbolic_answers(self) -> Iterator[str]:
-        if "math" in self.specs and not has_math_verify():
-            answers = ((row, answer) for row, answer in self._arguments.answers() if isinstance(answer, str))
-            if rows := [row for row, answer in answers if not is_plain_number(reference_answer(answer))]:
-                yield (
-                    f"{len(rows)} answers are not plain numbers, first at {rows[0].place}, and math compares them "
-                    "only as text. To compare them as mathematics, pip install math-verify."
-                )
 
 
 def _short_names(specs: Sequence[str]) -> list[str]:

@@ -35,6 +35,7 @@ ANSWERED = [*CHAT, {"role": "assistant", "content": "7"}]
         {"conversations": [{"from": "human", "value": "w9 12"}, {"from": "gpt", "value": 7}]},
         {"conversations": [{"from": "user", "value": "w9 12"}, {"from": "assistant", "value": "7"}]},
         {"Messages": ANSWERED},
+        {"problem": "w9 12", "answer": "", "reward_model": '{"ground_truth": "7"}'},
     ],
 )
 def test_every_shape_gives_the_same_prompt_and_answer(folder, row):

@@ -30,7 +30,7 @@ PIECES = [
     "\t",
     '"',
     "'",
-    "\n",
+    "\n\n",
     "\\",
     "{",
     "}",
@@ -107,6 +107,7 @@ def test_other_habits(tmp_path, name, content):
         ("a.csv", b"My sums\nprompt,answer\n", "line 2: .*Nothing may stand above"),
         ("a.csv", b'prompt,answer\nq,1\n"r,2\ns,3\n', "line 3: a quote is left open"),
         ("a.tsv", b'prompt\tanswer\n"Go" he said\t1\n', "line 2: a quote"),
+        ("a.tsv", b'prompt\tanswer\n"a\t1\nb is 5"\t2\n', "line 2: a quote joins 2 lines"),
         ("a.csv", b"prompt,prompt\nq,r\n", "line 1: two columns"),
         ("a.csv", b"a,b;c\n1,2;3\n", "line 1: both ',' and ';'"),
         ("a.csv", b"prompt\nq\ncaf\xe9\n", "line 3: not UTF-8"),
@@ -129,6 +130,18 @@ def test_what_is_broken_or_ambiguous_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path / name)
+
+
+def test_a_short_float_in_parquet_stays_short(tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"answer": pyarrow.array([0.1], pyarrow.float32())}), tmp_path / "a.parquet"
+    )
+    assert read(tmp_path / "a.parquet") == [{"answer": 0.1}]
+
+
+def test_an_empty_cell_of_a_renamed_column_does_not_uncover_the_old_one(tmp_path):
+    (tmp_path / "a.csv").write_text("query,prompt\n,old")
+    assert read(tmp_path / "a.csv", columns=("prompt=query",)) == [{"query": None, "prompt": None}]
 
 
 def test_patterns_and_links(tmp_path, recipe):

@@ -90,3 +90,10 @@ def test_a_replaced_template_is_trained_with_and_exported(train, tmp_path):
     run = train("--data.template", tmp_path / "own.jinja", "--data.template-options", "mark=w39", "--run.steps", 1)
     assert {(sample["prompt_ids"][0], sample["prompt_ids"][-1]) for sample in run.samples} == {(8, 39)}
     assert tiny.tokenizer_of(run.path / "model").apply_chat_template(MESSAGES, tokenize=False) == "w8 w10 w11 "
+
+
+def test_options_may_be_spelled_as_in_python_and_an_unused_one_is_pointed_out(copy):
+    (copy / "chat_template.jinja").write_text("{{ thinking is false }}")
+    (tokenizer := Tokenizer(copy)).follow(config := DataConfig(template_options=("thinking=False", "think=1")))
+    assert tokenizer.render(MESSAGES) == "True"
+    assert tokenizer.doubts(config) == ["the chat template never uses think, which data.template_options sets."]

@@ -4,7 +4,7 @@ from fractions import Fraction
 import pytest
 
 from minirl.functions import answers
-from minirl.functions.builtin import exact, length_penalty, math, think_format, valid_json
+from minirl.functions.builtin import doubts_about_math, exact, length_penalty, math, think_format, valid_json
 
 SOLUTION = "She has 48/2 = <<48/2=24>>24 left, and 3 more.\n#### 1,234"
 
@@ -25,6 +25,21 @@ def either_way(request, monkeypatch):
         ("It falls to -3", "-3"),
         ("The loss is \N{MINUS SIGN}$3.", -3),
         ("That leaves 5-3", "3"),
+        ("She needs 3 or more bags, so she pays $18.", "18"),
+        ("Half of 36, or 18, are girls.", "18"),
+        ("After day 3, 18 apples remain.", "18"),
+        ("Total = 9*2\n18", "18"),
+        ("Day 1: 9\nDay 2: 18", "18"),
+        (r"\boxed{18 \text{ cm}^2}", "18"),
+        ("The area is 18 m^2.", "18"),
+        ("It is the 18th", "18"),
+        ("#### 18 dollars\nThis is the result of 9*2", "18"),
+        ("<answer>Janet\u2019s total is 18</answer>", "18"),
+        ("The answer is...18", "18"),
+        (r"\boxed{- 3}", "-3"),
+        (r"\boxed{\$1.5 \text{ million}}", "1,500,000"),
+        (r"\boxed{18}", '["18", "19"]'),
+        (r"\boxed{2} and \boxed{1}", "\\boxed{7} is y.\nSo x is \\boxed{1} or \\boxed{2}"),
         ("1/2", "0.5"),
         ("1/2", "50%"),
         ("50%", "0.5"),
@@ -58,12 +73,40 @@ def test_math_takes_a_right_answer_however_it_is_written(either_way, completion,
         *(r"\boxed{17} \boxed{18}", r"\boxed{18} \boxed{17}", r"\boxed{17, 18}", r"\boxed{18 \text{ or } 17}"),
         *("#### 17\n#### 18", "#### 17 #### 18", "#### 17 or 18", "<answer>17</answer><answer>18</answer>"),
         *(r"<answer>17</answer> \boxed{18}", r"\boxed{x = 17, x = 18}", "17 eggs or 18 eggs"),
+        *(
+            r"\boxed{x=17; x=18}",
+            r"\boxed{x=17 or x=18}",
+            "- 17\n- 18",
+            "1. 17\n2. 18",
+            "Answer: 17\nAnswer: 18",
+            "16-18",
+        ),
+        *("16 dollars, 17 dollars, 18 dollars", r"\boxed{x != 18}", r"\boxed{18 - i}", r"\boxed{n / 18}", "√18", "18π"),
+        *(r"\boxed{sqrt(18)}", r"\boxed{- 18}", r"\boxed{18 \text{ million}}", r"\boxed{\text{not } 18}"),
         *("-18", "180", "1.8", "18.5", "18/5", "18/0", "18,000", r"\boxed{17} so not 18", "<think>18", "", r"\boxed{}"),
         *(r"\boxed{\sqrt{18}}", r"\boxed{18x}", r"\boxed{18\pi}", r"\boxed{18^2}", r"$\sqrt{18}$", "2^18", "18^2"),
     ],
 )
 def test_math_gives_nothing_for_a_list_or_a_near_miss(either_way, completion):
     assert math(completion, "#### 18") == 0
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference"),
+    [
+        *[("x^2-y^2=1", "x^2+y^2=1"), ("5x-7y+4=0", "x+y=0"), ("x >= 3", "x <= 3"), ("3 - x", "x - 3"), ("5", "x - 5")],
+        *[("2ab", "2xy"), (r"4:30 \text{ p.m.}", r"4:30 \text{ a.m.}"), ("ACB", "ABC"), ("0.0000001", "10^{-8}")],
+        ("2", r"So x is \boxed{1} or \boxed{2}"),
+    ],
+)
+def test_a_formula_is_not_taken_for_a_number_in_it(either_way, answer, reference):
+    assert math(rf"\boxed{{{answer}}}", reference) == 0
+
+
+def test_answers_that_math_may_misread_are_pointed_out(monkeypatch):
+    monkeypatch.setattr("minirl.functions.builtin.has_math_verify", lambda: False)
+    comma, symbolic = doubts_about_math({"line 1": SOLUTION, "line 2": "x + 1", "line 3": "12,5", "line 4": 7})
+    assert comma.startswith("line 3: math reads the answer 12,5 as a list") and "first at line 2" in symbolic
 
 
 def test_symbolic_answers_go_to_math_verify():
