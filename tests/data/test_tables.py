@@ -8,7 +8,6 @@ import os
 import random
 import sys
 
-import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -172,6 +171,8 @@ def test_a_file_that_changes_under_a_run_is_noticed(tmp_path):
 
 def test_a_hub_data_set_with_its_subset_and_split(tmp_path, monkeypatch):
     """The library takes a folder for a repository, so it is the real one that reads the name."""
+    import datasets
+
     (repository := tmp_path / "repository").mkdir()
     card = "---\nconfigs:\n"
     for subset in ("main", "other"):

@@ -1,19 +1,18 @@
-"""Against the real libraries, offline."""
+"""Against the real libraries, offline. They are imported late, so that `pytest -m gpu` does not need them."""
 
 import json
 import sys
 import threading
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.tensorboard import SummaryWriter
-from wandb.proto.wandb_internal_pb2 import Record
 
 from minirl.report import loggers
 
 
 def wandb_records(path):
     """Its log is in LevelDB's format: blocks of 32 KiB, and pieces with a checksum, a length and a kind."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
     content, at, record = path.read_bytes(), 7, b""
     while at < len(content):
         if (room := -at % 32768 or 32768) < 7:
@@ -27,6 +26,8 @@ def wandb_records(path):
 
 
 def test_a_resumed_run_continues_the_same_curves(train, monkeypatch, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     for name, value in [
         ("MODE", "offline"),
         ("ERROR_REPORTING", "false"),
@@ -58,7 +59,9 @@ def test_a_resumed_run_continues_the_same_curves(train, monkeypatch, tmp_path):
 def test_a_logger_that_fails_never_stops_training(train, monkeypatch, capsys, fault):
     released = threading.Event()
     monkeypatch.setattr(loggers, "_CLOSING_SECONDS", 0.5)
-    monkeypatch.setattr(SummaryWriter, "add_scalar", lambda *_: released.wait() if fault == "hangs" else 1 / 0)
+    monkeypatch.setattr(
+        "torch.utils.tensorboard.SummaryWriter.add_scalar", lambda *_: released.wait() if fault == "hangs" else 1 / 0
+    )
     run = train("--run.loggers", "tensorboard")
     released.set()
     assert len(run.steps) == 3 and (run.path / "model").exists()
