@@ -23,7 +23,7 @@ import pyarrow.parquet
 
 from minirl import recipe
 from minirl.inputs import read_data
-from minirl.sources import find_tokenizer
+from minirl.starting_models import find_tokenizer
 
 WORDS = ["apples", "she", "buys", "each", "costs", "how", "many", "more", "than", "the", "12", "340", "and,", "then."]
 

@@ -21,7 +21,7 @@ from minirl.engine.ranks import Ranks
 from minirl.model.compiling import portable_kernels
 from minirl.model.head import Softmax
 from minirl.rollout.picking import episode_seed
-from minirl.sources import read_source
+from minirl.starting_models import read_source
 
 
 def _device(device: torch.device | str | None) -> torch.device:

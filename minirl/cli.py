@@ -78,7 +78,7 @@ def _plan(arguments: list[str]) -> None:
     from minirl.engine import planner
     from minirl.engine.plan import Machine, Setup
     from minirl.report import plans
-    from minirl.sources import find_shapes
+    from minirl.starting_models import find_shapes
 
     machine = Machine.described(cards.gpus, cards.gpus_per_node, cards.gpu_memory_gib, cards.host_memory_gib)
     setup = Setup.at_the_limits(config, find_shapes(config, sys.stderr.isatty()), machine)
@@ -94,7 +94,7 @@ def _preview(arguments: list[str]) -> None:
     own, settings = parser.parse_known_args(arguments)
     config = _settings(settings, own, "preview")
 
-    from minirl.preview import preview
+    from minirl.commands.preview import preview
 
     preview(config, own.rows)
 
@@ -106,7 +106,7 @@ def _score(arguments: list[str]) -> None:
         raise UserError("Give the file, and then a recipe or the rewards: minirl score FILE --reward.functions math")
     config = _settings(file_and_settings[1:], own, "score")
 
-    from minirl.score import score
+    from minirl.commands.score import score
 
     score(file_and_settings[0], config)
 
@@ -129,7 +129,7 @@ def _eval(arguments: list[str]) -> None:
         return config
 
     def work(config: Config, ranks: Any) -> None:
-        from minirl.evaluate import Options, evaluate
+        from minirl.commands.evaluate import Options, evaluate
 
         evaluate(Options(own.samples, own.pass_reward, own.output, own.json), config, ranks)
 

@@ -20,7 +20,7 @@ from minirl.rollout.environment import Environment, describe_tools
 from minirl.rollout.reward_model import RewardModel
 from minirl.rollout.rewards import Rewards
 from minirl.rollout.sampler import Sampler
-from minirl.sources import Source
+from minirl.starting_models import Source
 
 Data = TypeVar("Data", Prompts, Examples)
 _EXAMPLES = {"sft": Conversations, "reward_model": Pairs}

@@ -32,7 +32,7 @@ from minirl.report.hub import prepare_upload
 from minirl.report.introduction import introduction
 from minirl.report.loggers import check_loggers
 from minirl.report.run_folder import RunFolder
-from minirl.sources import Source, find_sources
+from minirl.starting_models import Source, find_sources
 from minirl.unsharded import kernels_for
 
 

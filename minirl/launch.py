@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from minirl import recipe
 from minirl.algorithms import is_supervised
 from minirl.config import Config
-from minirl.engine.launcher import Launcher
+from minirl.engine.torchrun import Launcher
 from minirl.errors import SharedError, Stopped, UserError
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from minirl.model.head import Softmax
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta
 from minirl.progress import progress
 from minirl.rollout.sampler import Capacity, Sampler
-from minirl.sources import Source
+from minirl.starting_models import Source
 
 
 def kernels_for(plan: Plan, device: torch.device) -> contextlib.AbstractContextManager[None]:

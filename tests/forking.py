@@ -37,9 +37,12 @@ def _agent(arguments, cwd, environment, log):
     import torch.distributed.run
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
+    from minirl.report.reporter import Reporter
+
     os.chdir(cwd)
     os.environ.update(environment)
     torch.set_num_threads(1)
+    Reporter.draw_curves = lambda self: None  # as in conftest.py
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(file, 1)
     os.dup2(file, 2)

@@ -117,7 +117,7 @@ def whitened(numbers):
 def set_advantages(episodes, config, kl_coef):
     loss, limit, metrics = config.loss, config.rollout.max_new_tokens, {}
     for e in episodes:
-        overlong = max(0, (e.length - 0.8 * limit) / (0.2 * limit))
+        overlong = max(0, (len(e.completion_ids) - 0.8 * limit) / (0.2 * limit))
         e.score = (e.reward or 0) - config.reward.overlong_penalty * overlong
         e.score -= config.reward.truncation_penalty * (e.finish == "length")
         e.kl = [sampler - reference for sampler, reference in zip(e.logprobs, e.reference, strict=True)]

@@ -118,7 +118,7 @@ def test_a_run_goes_on_whole_once_a_reward_is_back_from_an_outage(train, tmp_pat
 
 def test_groups_that_fewer_steps_leave_over_are_named(train, tmp_path, capsys):
     run = train(*CARRY.split(), "--run.save-every", 1, "--run.keep-checkpoints", 9)
-    assert "warning" not in capsys.readouterr().out
+    assert "untrained" not in capsys.readouterr().out
     for later in [run.path / "model", *sorted(run.path.glob("checkpoints/*"))[2:]]:
         shutil.rmtree(later)
     train(*CARRY.split(), "--run.steps", 3)

@@ -222,10 +222,11 @@ class Run:
 
     def assert_same(self, other, folder, exactly=False):
         """The same samples, and the same metrics and weights: to rounding, or to the bit."""
-        rounded = () if exactly else ("logprobs", "reward", "advantage")
+        rounded = () if exactly else ("logprobs", "reward", "rewards", "advantage")
         assert [_without(x, *rounded) for x in self.samples] == [_without(x, *rounded) for x in other.samples]
         for name in ("reward", "advantage"):
             assert [x[name] for x in self.samples] == pytest.approx([x[name] for x in other.samples], abs=1e-4)
+        assert [x["rewards"] for x in self.samples] == [pytest.approx(x["rewards"], abs=1e-4) for x in other.samples]
         varying = [name for line in self.metrics for name in line if name.endswith(("seconds", "micro_batches"))]
         varying += "tokens_per_second", "tflops", "mfu", "decode_batch", "peak_gib", "allocator_retries"
         for line, expected in zip(self.metrics, other.metrics, strict=True):

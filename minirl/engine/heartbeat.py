@@ -20,9 +20,9 @@ import torch
 import torch._dynamo
 
 from minirl.config import Config, SystemConfig
-from minirl.engine.launcher import Launcher
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
+from minirl.engine.torchrun import Launcher
 from minirl.engine.verdict import Status
 from minirl.engine.watchdog import BEAT_SECONDS, STACK_SIGNAL
 from minirl.progress import for_up_to, progress

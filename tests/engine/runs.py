@@ -19,7 +19,6 @@ from minirl.engine.sharded import ShardedModel
 from minirl.errors import SharedError
 from minirl.launch import run_loop
 from minirl.model.folder import Weights
-from minirl.report.reporter import Reporter
 from minirl.report.run_folder import RunFolder
 from minirl.rollout.sampler import Sampler
 from tests.engine.audit import record  # noqa: F401 (used by name)
@@ -111,7 +110,6 @@ def no_shared_folder(ranks, config):
 
 
 if __name__ == "__main__":
-    Reporter.draw_curves = lambda self: None
     ranks = Ranks.join(Rendezvous.attend())
     for flags, patch in json.loads(Path(sys.argv[1]).read_text()):
         config = recipe.parse([flag.replace("{rank}", str(ranks.rank)) for flag in flags])

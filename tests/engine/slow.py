@@ -20,7 +20,7 @@ SOURCE = Path(ARGUMENTS[0]).parent / "source"
 constants.HF_HUB_CACHE = str(SOURCE.with_name(f"cache-{os.environ['RANK']}"))
 
 
-def slow_download(name, allow_patterns):
+def slow_download(name, revision, allow_patterns):
     blobs = Path(constants.HF_HUB_CACHE, "models--someone--model", "blobs")
     blobs.mkdir(parents=True, exist_ok=True)
     for _ in range(int(SECONDS) if "model*.safetensors" in allow_patterns else 0):

@@ -48,6 +48,7 @@ def prepare(settings):
             lists = {name: each.tolist() for name, each in numbers.items()}
             theirs.append(SimpleNamespace(group=group, reward=reward, length=length, finish=finish, **lists))
             ids, sampled = [4] * (length + 2), [True] * (length - 1) + [False, False, True]  # two are not the policy's
+            theirs[-1].completion_ids = ids
             ours.append(Episode(group, 0, [3, 3], ids, sampled, lists["logprobs"], finish=finish, reward=reward))
             ours[-1].per_token = {names[name]: each for name, each in numbers.items()}
     metrics = set_advantages(ours, config)

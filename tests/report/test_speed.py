@@ -27,7 +27,7 @@ def slow_down(monkeypatch, owner, method):
 
 def test_each_account_has_its_own_time_and_together_they_have_all(train, monkeypatch, device):
     delays = {"refresh": (Runner, "load"), "prefill": (Runner, "prefill"), "optimizer": (Optimizer, "step")}
-    delays |= {"decode": (Runner, "decode"), "reward_wait": (Rewards, "_add_up"), "scoring": (ShardedModel, "run")}
+    delays |= {"decode": (Runner, "decode"), "reward_wait": (Rewards, "_collect"), "scoring": (ShardedModel, "run")}
     for owner, method in delays.values():
         slow_down(monkeypatch, owner, method)
     flags = "--run.steps 1 --rollout.max-new-tokens 1 --loss.kl-coef 0.1 --data.eval"
@@ -62,7 +62,7 @@ def test_a_steps_flops_are_three_times_its_forward_pass(train, folder, tmp_path)
 @pytest.mark.parametrize(
     ("owner", "method", "flags", "setting"),
     [
-        (Rewards, "_add_up", "", "reward.workers"),
+        (Rewards, "_collect", "", "reward.workers"),
         (Runner, "load", "--system.sampler-memory release", "system.sampler_memory"),
         (ShardedModel, "run", "--system.activation-checkpointing all", "system.activation_checkpointing"),
     ],

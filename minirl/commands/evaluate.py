@@ -26,7 +26,7 @@ from minirl.report.console import say
 from minirl.report.episodes import sample_line
 from minirl.report.run_folder import json_line
 from minirl.rollout.picking import episode_seed
-from minirl.sources import Source, find_sources
+from minirl.starting_models import Source, find_sources
 
 
 @dataclass(frozen=True)

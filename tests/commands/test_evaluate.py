@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minirl.cli import main
-from minirl.evaluate import pass_at
+from minirl.commands.evaluate import pass_at
 from tests import tiny
 from tests.jobs import torchrun
 

@@ -19,7 +19,7 @@ from minirl.errors import UserError
 from minirl.report.console import say
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.rewards import Rewards
-from minirl.sources import find_tokenizer
+from minirl.starting_models import find_tokenizer
 
 _ROWS_AT_A_TIME = 1024
 _OWN_COLUMNS = ("completion", "completion_ids", "finish")

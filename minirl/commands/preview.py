@@ -16,7 +16,7 @@ from minirl.data.shapes import answer_in
 from minirl.data.tokenizer import Tokenizer
 from minirl.inputs import read_data, start_functions
 from minirl.report.console import say
-from minirl.sources import find_tokenizer
+from minirl.starting_models import find_tokenizer
 
 _OPEN, _CLOSE = "⟦", "⟧"
 
