@@ -1,9 +1,11 @@
 """A rank's life: find the others, come under the watchdog, do the work, and leave together."""
 
+import atexit
 import functools
 import gc
 import importlib
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -85,3 +87,5 @@ def _import_torch() -> None:
     importlib.import_module("minirl.rl")
     gc.freeze()
     gc.enable()
+    if "triton" in sys.modules:  # at exit, its bindings would list each frozen object as a leak
+        atexit.register(gc.unfreeze)
