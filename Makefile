@@ -2,11 +2,13 @@
 PYTHON ?= python3
 RANKS ?= 1
 BIN := .venv/bin
+# One rank needs no torchrun, which by default kills a rank that takes over 30 seconds to save.
+TORCHRUN := $(BIN)/torchrun --standalone --shutdown-timeout 600 --nproc-per-node $(RANKS)
 
 .PHONY: run test lint
 
 run: .venv/.run
-	$(BIN)/torchrun --standalone --nproc-per-node $(RANKS) train.py quickstart $(ARGS)
+	$(if $(filter 1,$(RANKS)),$(BIN)/python,$(TORCHRUN)) train.py quickstart $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)

@@ -83,7 +83,9 @@ def measure(case: str, folder: Path) -> dict[str, Any]:
     planned = float(re.search(r"(\S+) GiB at the peak", console)[1])
     result = {"case": case, "ok": peak <= planned <= MOST_ABOVE * peak and not retries}
     result |= {"planned_gib": planned, "peak_gib": peak, "allocator_retries": retries, **timed}
-    return result | {"system": re.search(r"^system +(.*)", console, re.MULTILINE)[1]}
+    return result | {
+        "system": re.sub(r"\s+", " ", re.search(r"^system +(.*?)\nrun ", console, re.MULTILINE | re.DOTALL)[1])
+    }
 
 
 def main() -> None:

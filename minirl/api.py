@@ -18,6 +18,7 @@ from minirl.data.tokenizer import Messages
 from minirl.engine import planner
 from minirl.engine.plan import ENOUGH_TOKENS, Setup
 from minirl.engine.ranks import Ranks
+from minirl.errors import UserError
 from minirl.model.compiling import portable_kernels
 from minirl.model.head import Softmax
 from minirl.rollout.picking import episode_seed
@@ -69,6 +70,8 @@ class Sampler:
 
     def sample(self, prompts: Sequence[str | Messages], *, seed: int = 0) -> list[Episode]:
         """`rollout.group_size` episodes for each prompt, in order. The same seed gives the same episodes."""
+        if isinstance(prompts, str):
+            raise UserError("sample takes a list of prompts. Put this one in a list.")
         rows = Rows([[[Row({"prompt": prompt}, f"prompts[{number}]") for number, prompt in enumerate(prompts)]]])
         settings = replace(self._config.data, long_prompts="refuse")
         episodes = [

@@ -28,7 +28,7 @@ from minirl.model.folder import Description, Weights
 from minirl.progress import computing, progress
 from minirl.report import plans
 from minirl.report.console import say
-from minirl.report.hub import prepare_upload
+from minirl.report.hub import prepare_upload, upload
 from minirl.report.introduction import introduction
 from minirl.report.loggers import check_loggers
 from minirl.report.run_folder import RunFolder
@@ -98,9 +98,12 @@ def _has_finished(config: Config, ranks: Ranks) -> bool:
         finished = folder.check(config) if ranks.is_first else None
     if not (finished := ranks.gather(finished)[0]) or getattr(finished, length) != getattr(config.run, length):
         return False
-    if ranks.is_first:
-        say(f"This run has already finished, and its model is in {folder.model}")
-        say(f"To go on, raise --run.{length}. To start anew, give another --run.dir.")
+    with ranks.together():
+        if ranks.is_first:
+            say(f"This run has already finished, and its model is in {folder.model}")
+            say(f"To go on, raise --run.{length}. To start anew, give another --run.dir.")
+            if config.run.hub_repo:  # an earlier upload may have failed
+                upload(override(config, {"run.steps": finished.steps}), folder)
     return True
 
 

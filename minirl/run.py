@@ -115,7 +115,7 @@ class Run:
         self.reporter.draw_curves()
         say(f"The trained model is in {job.folder.model}")
         if job.config.run.hub_repo:
-            say(f"It is on the hub as {upload(job.config, job.folder.model, metrics)}")
+            upload(job.config, job.folder)
 
     def _tracing(self, step: int) -> contextlib.AbstractContextManager[None]:
         run, ranks = self._job.config.run, self._ranks

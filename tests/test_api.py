@@ -67,3 +67,5 @@ def test_the_sampler_and_the_model_alone(folder, device):
     )
     with pytest.raises(minirl.UserError, match=r"prompts\[1\]: .*empty"):
         sampler.sample(["w9", ""])
+    with pytest.raises(minirl.UserError, match="a list of prompts"):
+        sampler.sample("w9")

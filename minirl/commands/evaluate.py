@@ -136,7 +136,7 @@ def _report(summary: dict[str, Any], notes: list[str], output: Path, options: Op
     if options.as_json:
         say(json.dumps(summary | {"notes": notes, "completions": str(output)}))
         return
-    lines = [f"{summary['prompts']} prompts, with {summary['samples']} completions each", *notes]
+    lines = [f"{summary['prompts']} prompts x {summary['samples']} sampled", *notes]
     for name in (name for name in summary if f"{name}_error" in summary and summary[name] is not None):
         error = summary[f"{name}_error"]
         lines.append(f"{name:<10}{summary[name]:.3f}" + ("" if error is None else f" ± {error:.3f}"))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import constants, snapshot_download
-from huggingface_hub.utils import disable_progress_bars
+from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -46,14 +46,17 @@ FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a
 
 def locate(setting: str, path: str, files: Sequence[str], show_progress: bool) -> Path:
     """The folder for a setting's model. From the hub only `files` come, so the weights can wait for all checks."""
+    if os.path.exists(Path(path, "metrics.jsonl")) and not os.path.exists(Path(path, "config.json")):
+        raise UserError(f"{setting}: {path} is a run folder. Its model is in {path}/model, once the run has finished.")
     if os.path.isdir(path):
         return Path(path)
     if os.path.isabs(path):
         raise UserError(f"{setting}: {path} is not a folder.")
     name, _, revision = path.partition("@")
     cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    if not show_progress:
-        disable_progress_bars()
+    is_long = files == WEIGHT_FILES and not any(cache.glob("snapshots/*/model*.safetensors"))
+    if constants.HF_HUB_DISABLE_PROGRESS_BARS is None:  # or else the user has chosen
+        (enable_progress_bars if show_progress and is_long else disable_progress_bars)()
     try:
         with progress.shown_by(lambda: bytes_under(cache)):
             return Path(snapshot_download(name, revision=revision or None, allow_patterns=list(files)))

@@ -32,18 +32,25 @@ def _draw(closing: threading.Event) -> None:
     bars: dict[Count, tqdm[NoReturn]] = {}
     with contextlib.suppress(OSError):  # the terminal has gone
         while True:
-            counts = [] if closing.wait(_SECONDS_BETWEEN_DRAWINGS) else list(progress.counts)
+            counts = [] if closing.wait(_SECONDS_BETWEEN_DRAWINGS) else [x for x in progress.counts if x.total > 1]
             for over in reversed([count for count in bars if count not in counts]):
                 bars.pop(over).close()
             for count in counts:
                 if count not in bars:
                     bars[count] = _bar(count)
-                bars[count].update(count.done - bars[count].n)
+                if more := count.done - bars[count].n:  # an empty update would count as time for nothing
+                    bars[count].update(more)
             if closing.is_set() and not bars:
                 return
 
 
 def _bar(count: Count) -> "tqdm[NoReturn]":
     return tqdm(
-        desc=count.label, total=count.total, initial=count.done, bar_format=_FORM, leave=False, dynamic_ncols=True
+        desc=count.label,
+        mininterval=0,
+        total=count.total,
+        initial=count.done,
+        bar_format=_FORM,
+        leave=False,
+        dynamic_ncols=True,
     )

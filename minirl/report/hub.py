@@ -11,6 +11,8 @@ from minirl.config import Config
 from minirl.data.tables import is_hub_name
 from minirl.errors import UserError, without_tokens
 from minirl.progress import for_up_to, progress
+from minirl.report.console import say
+from minirl.report.run_folder import RunFolder
 
 _ANSWER_SECONDS, _UPLOAD_SECONDS = 60, 6 * 3600
 
@@ -24,15 +26,13 @@ def prepare_upload(config: Config) -> None:
         api.auth_check(_create(api, config), write=True)
 
 
-def upload(config: Config, folder: Path, metrics: Mapping[str, Any]) -> str:
-    by_hand = f"hf upload {config.run.hub_repo} {folder}"
-    with _hub(f"The model is safe in {folder}, but its upload failed. To try again: {by_hand}", _UPLOAD_SECONDS):
-        (folder / "README.md").write_text(_card(config, metrics), encoding="utf-8")
-        api = HfApi()
-        api.upload_folder(
-            repo_id=(name := _create(api, config)), folder_path=folder, commit_message="Train with minirl"
-        )
-    return name
+def upload(config: Config, run: RunFolder) -> None:
+    problem = f"The model is safe in {run.model}, but its upload failed. The same command tries again."
+    with _hub(problem, _UPLOAD_SECONDS):
+        (run.model / "README.md").write_text(_card(config, run.last_metrics()), encoding="utf-8")
+        name = _create(api := HfApi(), config)
+        api.upload_folder(repo_id=name, folder_path=run.model, commit_message="Train with minirl")
+    say(f"It is on the hub as {name}")
 
 
 def _create(api: HfApi, config: Config) -> str:
@@ -51,7 +51,7 @@ def _card(config: Config, metrics: Mapping[str, Any]) -> str:
     results = [f"- `{name}`: {x:.4g}\n" for name, x in metrics.items() if name.startswith("eval_") and x is not None]
     return (
         f"---\n{data.to_yaml()}\n---\n\n# {config.run.hub_repo.rpartition('/')[2]}\n\n"
-        f"Trained from {base or 'a local model'} with minirl: {config.run.steps} steps of `{config.algorithm}`, "
+        f"Trained from {base or 'a local model'} with minirl, by `{config.algorithm}` up to step {config.run.steps}, "
         f"with a learning rate of {config.optim.lr:g}.\n" + "\nOn held-out rows:\n\n" * bool(results) + "".join(results)
     )
 

@@ -1,5 +1,7 @@
 """The lines with which a run opens: what it is about to do, and which settings will not do what one might think."""
 
+from collections.abc import Iterator
+
 from minirl.algorithms import ALGORITHMS, defaults, model_settings, unused_settings
 from minirl.checks import doubts
 from minirl.config import flatten
@@ -35,7 +37,7 @@ def introduction(
         *(f"model   {model}" for model in models),
         "; ".join([f"data    {len(train)} {train.noun}, and {len(held_out)} held out", *notes]),
         f"ranks   {setup.machine.ranks} on {setup.machine.device}, each with {plans.peak(setup, plan)}",
-        f"system  {plans.choices(setup, plan)}",
+        "system  " + ",\n        ".join(_in_lines(plans.choices(setup, plan))),
         f"run     {run}" + ("" if resumed_at is None else f", resuming from step {resumed_at}"),
     ]
     if setup.samples and config.rollout.extra_groups and config.rollout.prompts_per_step < setup.machine.ranks:
@@ -43,3 +45,7 @@ def introduction(
     if ignored := [name for name in changed if name in unused and not name.startswith("system.")]:
         warnings = [*warnings, f"these settings have no effect on this run: {', '.join(ignored)}."]
     return "\n".join([*lines, *(f"warning: {warning}" for warning in [*warnings, *doubts(config)])])
+
+
+def _in_lines(choices: list[str]) -> Iterator[str]:
+    return (", ".join(choices[first : first + 4]) for first in range(0, len(choices), 4))

@@ -44,8 +44,8 @@ def as_json(setup: Setup, plan: Plan) -> dict[str, Any]:
     }
 
 
-def choices(setup: Setup, plan: Plan) -> str:
-    return ", ".join(f"{name} = {value}" for name, value in _settings(setup, plan).items())
+def choices(setup: Setup, plan: Plan) -> list[str]:
+    return [f"{name} = {value}" for name, value in _settings(setup, plan).items()]
 
 
 def peak(setup: Setup, plan: Plan) -> str:

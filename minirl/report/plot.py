@@ -22,7 +22,7 @@ def plot(run_dirs: Sequence[Path], output: Path) -> None:
     figure = draw(run_dirs)
     try:
         with disk_errors(f"Cannot write {output}"):
-            figure.savefig(output, dpi=110)
+            figure.savefig(output, dpi=110, format=output.suffix[1:].lower() or "png")
     except ValueError as error:  # an unknown suffix
         raise UserError(f"Cannot write {output}: {error}.") from None
 
@@ -66,7 +66,7 @@ def _draw_curves(axes: Any, name: str, runs: dict[str, Lines]) -> list[Any]:
         points = {line["step"]: line[name] for line in lines if line.get(name) is not None}
         curves += axes.plot(list(points), list(points.values()), marker="o" if len(points) < 12 else "", markersize=4)
     axes.set(title=name, xlabel="step")
-    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
     axes.grid(alpha=0.3)
     return curves
 

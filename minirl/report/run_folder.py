@@ -120,6 +120,9 @@ class RunFolder:
     def log_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._append(_METRICS, [metrics])
 
+    def last_metrics(self) -> dict[str, Any]:
+        return json.loads([b"{}", *(self.path / _METRICS).read_bytes().splitlines()][-1])
+
     def flush(self) -> None:
         """Wait until all that has been logged is on the disk."""
         self._last_write.result()

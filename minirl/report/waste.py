@@ -20,7 +20,7 @@ class _Waste(NamedTuple):
 def largest_waste(totals: Totals, setup: Setup, plan: Plan) -> str:
     waste = max(_wastes(totals, setup, plan))
     if (share := waste.seconds / totals["seconds"]) < _WORTH_A_WORD:
-        return f"No waste that a setting could address took {_WORTH_A_WORD:.0%} of the steps' time."
+        return f"Little time was wasted: no setting would save {_WORTH_A_WORD:.0%} of it."
     return f"The largest waste, up to {share:.0%} of the steps' time, was {waste.what}. {waste.remedy}."
 
 

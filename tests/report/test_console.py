@@ -4,9 +4,13 @@ import re
 import subprocess
 import sys
 import termios
+import threading
+import time
 
 import pytest
 
+from minirl.progress import progress
+from minirl.report.bars import _draw
 from minirl.report.health import Health
 from tests import tiny
 
@@ -58,3 +62,14 @@ def test_a_terminal_gets_bars(recipe, tmp_path):
     os.close(ours)
     assert job.returncode == 0
     assert re.search(r"steps +67% \|.*\| 2/3, 00:\d\d left", shown.decode())
+
+
+def test_the_time_left_follows_from_the_steps_so_far(capsys):
+    closing = threading.Event()
+    (drawing := threading.Thread(target=_draw, args=(closing,))).start()
+    for step in progress.counted(range(2), 60, "steps"):
+        time.sleep(0.6 if step else 2)
+    closing.set()
+    drawing.join()
+    minutes, seconds = re.search(r"1/60, (\d+):(\d+) left", capsys.readouterr().err).groups()
+    assert 60 * int(minutes) + int(seconds) > 59

@@ -44,7 +44,7 @@ def test_a_refusal_comes_as_early_as_it_can_and_never_shows_the_token(train, api
     assert (
         ("step 1" in printed.out)
         == (tmp_path / "run/model").exists()
-        == ("hf upload" in printed.err)
+        == ("tries again" in printed.err)
         == (failing == "upload_folder")
     )
     assert not any(TOKEN.encode() in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file())
@@ -55,3 +55,10 @@ def test_no_token_is_found_out_at_the_start(train, api, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         train("--run.hub-repo", "me/sums")
     assert "hf auth login" in capsys.readouterr().err and not api.method_calls
+
+
+def test_a_finished_run_is_uploaded_when_asked(train, api):
+    train()
+    run = train("--run.hub-repo", "me/sums")
+    assert api.upload_folder.call_args.kwargs["folder_path"] == run.path / "model"
+    assert f"{run.metrics[-1]['eval_reward']:.4g}" in (run.path / "model" / "README.md").read_text()
