@@ -45,7 +45,9 @@ def write(tensors: dict[str, Tensor], folder: Path, ranks: Ranks) -> dict[str, l
         dcp.save(tensors, storage_writer=writer, process_group=ranks.channel)
     except CheckpointException as error:
         if ranks.rank in error.failures:
-            raise files.error or error.failures[ranks.rank][0] from None
+            cause, stack = error.failures[ranks.rank]
+            cause.add_note("It was raised at:\n" + "".join(stack.format()))  # newer torch passes on only a copy
+            raise files.error or cause from None
     return files.checksums
 
 

@@ -39,9 +39,11 @@ class Recorder(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         name = function.__name__.split(".")[0]
         if "c10d" in function.namespace:
-            size = max(leaf.nbytes for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor))
+            tensors = [leaf for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor)]
+            if name == "_allgather_base_" and not tensors[0].is_floating_point():  # how newer torch sends objects
+                name = "allgather_"
             kind = TENSOR_KINDS.get(name)
-            self.visits[-1][2].append([kind, size] if kind else [name, None])
+            self.visits[-1][2].append([kind, max(tensor.nbytes for tensor in tensors)] if kind else [name, None])
         return result
 
 
