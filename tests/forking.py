@@ -58,6 +58,9 @@ class _Rank(subprocess.Popen):
 
 
 def _run(arguments, environment):
+    import torch
+
+    torch.set_num_threads(1)  # a fork loses torch's thread pool, and autograd's threads would race to make another
     os.setsid()
     os.closerange(3, 4096)  # or the store's socket would outlive torchrun
     os.environ.update(environment)
