@@ -4,6 +4,7 @@ A group's prompt is packed once, all but its last token. Each episode then bring
 completion, all but the last. So every completion token is predicted from a row of its own episode.
 """
 
+import itertools
 import math
 import sys
 from collections import defaultdict
@@ -40,39 +41,38 @@ class MicroBatch:
 
 def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:
     groups = by_group(episodes or _FILLER)
-    tokens, positions, rows, targets = [], [], [], []
-    end = 0
+    packed = [episode for group in groups for episode in group]
+    tokens, positions, following, sampled = list[int](), list[int](), list[int](), list[bool]()
     for group in groups:
-        shared = len(group[0].prompt_ids) - 1
-        tokens.append(np.array(group[0].prompt_ids)[:-1])
-        positions.append(np.arange(shared))
-        end += shared
+        prompt, shared = group[0].prompt_ids, len(group[0].prompt_ids) - 1
+        tokens += prompt[:-1]
+        positions += range(shared)
+        following += prompt[1:]
+        sampled += [False] * shared
         for episode in group:
-            completion, sampled = np.array(episode.completion_ids), np.flatnonzero(episode.sampled)
-            tokens += [np.array(episode.prompt_ids[-1:]), completion[:-1]]
-            positions.append(shared + np.arange(len(completion)))
-            rows.append(end + sampled)
-            targets.append(completion[sampled])
-            end += len(completion)
-    owners, lengths = zip(
-        *((np.full_like(own, n), np.full_like(own, len(own))) for n, own in enumerate(rows)), strict=True
-    )
+            tokens += [prompt[-1], *episode.completion_ids[:-1]]
+            positions += range(shared, shared + len(episode.completion_ids))
+            following += episode.completion_ids
+            sampled += episode.sampled
 
-    packed = [episode for group in groups for episode in group] if episodes else []
+    rows, lengths = np.flatnonzero(np.array(sampled, bool)), np.array([episode.length for episode in packed])
+    owners = np.arange(len(packed)).repeat(lengths)
+    columns = tokens, positions, rows, np.array(following, np.int64)[rows], owners, lengths[owners]
     return MicroBatch(
-        packed,
+        packed if episodes else [],
         [(len(group[0].prompt_ids) - 1, [len(episode.completion_ids) for episode in group]) for group in groups],
-        *(upload(np.concatenate(x), device) for x in (tokens, positions, rows, targets, owners, lengths)),
+        *(upload(np.asarray(column, np.int64), device) for column in columns),
         per_token=_per_token(packed, device)
-        if packed
-        else defaultdict(lambda: torch.zeros(len(_FILLER), device=device)),
+        if episodes
+        else defaultdict(lambda: torch.zeros(len(rows), device=device)),
     )
 
 
 def _per_token(episodes: Sequence[Episode], device: torch.device) -> dict[str, Tensor]:
-    known = [episode.per_token | {"sampler": torch.tensor(episode.logprobs)} for episode in episodes]
-    names = [name for name in known[0] if all(name in each for each in known)]
-    return {name: upload(torch.cat([each[name] for each in known]).float(), device) for name in names}
+    names = [name for name in episodes[0].per_token if all(name in episode.per_token for episode in episodes)]
+    known = {name: torch.cat([episode.per_token[name] for episode in episodes]).float() for name in names}
+    logprobs = np.fromiter(itertools.chain.from_iterable(episode.logprobs for episode in episodes), np.float32)
+    return {name: upload(values, device) for name, values in known.items()} | {"sampler": upload(logprobs, device)}
 
 
 @dataclass

@@ -35,10 +35,11 @@ def prompt_as_given(row: Row) -> Messages | str | None:
 
 def answer_in(row: Row) -> Any:
     """What a completion is held against. None if the row has nothing."""
-    if answers := [answer for answer in map(row.get, _ANSWERS) if answer not in (None, "")]:
-        return answers[0]
+    for answer in map(row.get, _ANSWERS):
+        if answer not in (None, ""):
+            return answer
     last = _listed(row, column)[-1:] if (column := _first(row, _CONVERSATIONS)) else []
-    return last[0]["content"] if last and last[0]["role"] == "assistant" else None
+    return last[0]["content"] or None if last and last[0]["role"] == "assistant" else None
 
 
 def conversation_in(row: Row) -> Messages | str:

@@ -161,7 +161,7 @@ class Heartbeat:
                 ticks=self._ticks,
                 probes=self._probes,
             )
-            self._line.sendall(json.dumps(asdict(status)).encode() + b"\n", socket.MSG_DONTWAIT)
+            self._line.sendall(json.dumps(vars(status)).encode() + b"\n", socket.MSG_DONTWAIT)
 
     def _start_compiling(self, _: object) -> None:
         """A stop signal ends the trust. It may have killed the compiler's workers, and torch then waits forever."""

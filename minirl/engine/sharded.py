@@ -120,7 +120,8 @@ class ShardedModel:
     def _make_gradients(self) -> None:
         """FSDP2 would make them on its own stream, whose memory nothing else can use while they are freed."""
         for parameter in self._shards_of_weights:
-            parameter.grad = sharded_like(parameter, torch.zeros_like(local(parameter)))
+            spec = cast(DTensor, parameter)._spec
+            parameter.grad = DTensor(torch.zeros_like(local(parameter)), spec, requires_grad=False)
 
     def _leave_card(self) -> None:
         if self._on_host:

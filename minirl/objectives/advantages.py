@@ -8,9 +8,10 @@ from torch import Tensor
 
 
 def group_mean(rewards: Tensor) -> Tensor:
-    """R - mean over one group's rewards [size], as in Dr. GRPO (Liu et al., 2025)."""
+    """R - mean over each group's rewards [..., size], as in Dr. GRPO (Liu et al., 2025)."""
     # Equal rewards carry no signal, but their mean can differ from them by a rounding error.
-    return torch.zeros_like(rewards) if rewards.max() == rewards.min() else rewards - rewards.mean()
+    flat = rewards.amax(dim=-1, keepdim=True) == rewards.amin(dim=-1, keepdim=True)
+    return (rewards - rewards.mean(dim=-1, keepdim=True)).masked_fill(flat, 0.0)
 
 
 def z_score(rewards: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ def z_score(rewards: Tensor) -> Tensor:
 
 def leave_one_out(rewards: Tensor) -> Tensor:
     """R minus the mean of the others, as in RLOO (Ahmadian et al., 2024)."""
-    return group_mean(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+    return group_mean(rewards) * rewards.shape[-1] / max(rewards.shape[-1] - 1, 1)
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -45,4 +46,4 @@ def explained_variance(values: Tensor, returns: Tensor) -> float | None:
 
 
 def _variance(x: Tensor) -> Tensor:
-    return x.var() if len(x) > 1 else x.new_zeros(())
+    return x.var(dim=-1, keepdim=True) if x.shape[-1] > 1 else torch.zeros_like(x)

@@ -3,9 +3,10 @@
 Every rank does this for the episodes of all ranks, so means and variances span the whole step.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -36,7 +37,7 @@ def set_advantages(episodes: Sequence[Episode], config: Config) -> dict[str, flo
         return _padded([episode.per_token[model] for episode in episodes])
 
     def sampler() -> Tensor:
-        return _padded([torch.tensor(episode.logprobs) for episode in episodes])
+        return _padded([torch.from_numpy(np.array(episode.logprobs, np.float32)) for episode in episodes])
 
     rewards = torch.zeros(sampled.shape, dtype=torch.float64)
     if loss.kl_coef and loss.kl_in == "reward":
@@ -58,11 +59,7 @@ def set_advantages(episodes: Sequence[Episode], config: Config) -> dict[str, flo
     elif loss.advantage == "whitened_return":
         _store(episodes, "advantage", whiten(gae(rewards, torch.zeros_like(rewards), loss.gamma, 1.0)[sampled]))
     else:
-        totals = dict(zip(map(id, episodes), rewards.sum(dim=1), strict=True))
-        for group in by_group(episodes):
-            advantages = _BY_GROUP[loss.advantage](torch.stack([totals[id(episode)] for episode in group]))
-            for episode, advantage in zip(group, advantages, strict=True):
-                episode.advantage, episode.per_token["advantage"] = advantage.item(), advantage.expand(episode.length)
+        _compare_in_groups(episodes, rewards.sum(dim=1), _BY_GROUP[loss.advantage])
     return metrics
 
 
@@ -81,6 +78,19 @@ def next_kl_coef(config: LossConfig, episodes: int, previous: Mapping[str, Any])
     if not config.kl_target or kl is None:
         return coef
     return coef * (1 + min(max(-0.2, kl / config.kl_target - 1), 0.2) * min(episodes / config.kl_horizon, 1))
+
+
+def _compare_in_groups(episodes: Sequence[Episode], rewards: Tensor, compare: Callable[[Tensor], Tensor]) -> None:
+    """Groups of one size go together. Their sizes differ only where episodes have no reward."""
+    places = {id(episode): place for place, episode in enumerate(episodes)}
+    groups = [[places[id(episode)] for episode in group] for group in by_group(episodes)]
+    advantages = torch.empty_like(rewards)
+    for size in set(map(len, groups)):
+        alike = torch.tensor([group for group in groups if len(group) == size])
+        advantages[alike] = compare(rewards[alike])
+    for episode, advantage in zip(episodes, advantages.tolist(), strict=True):
+        episode.advantage = advantage
+        episode.per_token["advantage"] = advantages.new_full([episode.length], advantage)
 
 
 def _padded(rows: list[Tensor]) -> Tensor:

@@ -26,7 +26,7 @@ from minirl.report.console import say
 _HEADER = "# The settings of a minirl run. To repeat it, give this file as the recipe, with another --run.dir.\n"
 _METRICS, _SAMPLES = "metrics.jsonl", "samples.jsonl"
 # JSON allows these inside a string, but many readers take them for the end of a line.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 _CAPACITIES = ("reward.workers", "reward.concurrency", "environment.workers", "environment.concurrency")
 _STEP = re.compile(rb'\{"step": (\d+)')
 
@@ -167,7 +167,7 @@ def json_line(record: Mapping[str, Any]) -> str:
         text = json.dumps(record, ensure_ascii=False, allow_nan=False)
     except ValueError:  # rare, and slow to look for
         text = json.dumps(_finite(record), ensure_ascii=False)
-    return text.translate(_LINE_BREAKS) + "\n"
+    return _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -46,10 +46,11 @@ class Arguments:
         """For episodes of one prompt. In a batch, all but the run's own facts are lists."""
         batch, row = signature.takes_batch, prompt.row
         of_run, of_episode = self._of_run(), self._of_episode(prompt, batch)
-        usual = _USUAL_IN_A_BATCH if batch else _USUAL
-        names = [*usual, *self._columns, *(name for name in row.columns if name.lower() != "prompt")]
-        arguments = {}
-        for name in dict.fromkeys([*signature.names, *names * signature.takes_all]):
+        names, arguments = list(signature.names), {}
+        if signature.takes_all:
+            names += _USUAL_IN_A_BATCH if batch else _USUAL
+            names += [*self._columns, *(name for name in row.columns if name.lower() != "prompt")]
+        for name in dict.fromkeys(names):
             if name in of_episode:
                 values = list(map(of_episode[name], episodes))
             elif name in of_run:
@@ -111,10 +112,10 @@ class Arguments:
 
     def _column(self, row: Row, name: str) -> Any:
         name = _SINGULARS.get(name, name)
-        for value in (row.get(name), self._constants.get(name), answer_in(row) if name in _ANSWERS else None):
+        for value in (row.get(name), self._constants.get(name)):
             if value is not None and not (value == "" and name in _ANSWERS):
                 return value
-        return _VERLS.get(name)
+        return answer_in(row) if name in _ANSWERS else _VERLS.get(name)
 
 
 def _as_annotated(value: Any, kind: str | None) -> Any:

@@ -49,16 +49,13 @@ class KVPool:
         # At a completion's start, the token that it is fed next. The host learns of it only later.
         self.next_tokens = torch.zeros(slots + 1, dtype=torch.int64, device=device)
 
-    def holds(self, completions: Collection[Completion], headroom: int) -> bool:
-        return sum(extent.wants(headroom) for extent in _with_prefixes(completions)) <= self.slots
-
     def arrange(self, completions: Collection[Completion], steps: int) -> bool:
         """Give each of these a place with room for `steps` more, unless they are too many. All other slots are free."""
         extents = _with_prefixes(completions)
-        outgrown = [extent for extent in extents if extent.size < extent.wants(steps)]
+        outgrown = [extent for extent in extents if extent.size < extent.most and extent.size < extent.filled + steps]
         if not outgrown:
             return True
-        if not self.holds(completions, LEAST_HEADROOM):
+        if slots_wanted(completions, LEAST_HEADROOM) > self.slots:
             return False
         free = self.slots - sum(extent.filled for extent in extents)
         headroom = max(LEAST_HEADROOM, free // (2 * len(completions)))  # the other half is for those yet to come
@@ -83,6 +80,10 @@ class KVPool:
         for extent, start in zip(extents, starts, strict=True):
             extent.start, extent.size = start, extent.wants(headroom)
         return True
+
+
+def slots_wanted(completions: Collection[Completion], headroom: int) -> int:
+    return sum(extent.wants(headroom) for extent in _with_prefixes(completions))
 
 
 def _with_prefixes(completions: Collection[Completion]) -> list[Extent]:

@@ -114,14 +114,14 @@ class Runner:
         self._pool.next_tokens[starts] = ids
 
     def decode(self, cursors: Sequence[Cursor], steps: int) -> Callable[[], Tensor]:
-        """Queue the steps. The result waits for [B, 3, steps]: each row's tokens, log-probabilities and entropies."""
+        """Queue the steps. The result waits for [3, B, steps]: each row's tokens, log-probabilities and entropies."""
         size = next(size for size in self._sizes if size >= len(cursors))
-        padded = np.array([*cursors, *[self._padding] * (size - len(cursors))], np.int64)
-        self._cursors[:size] = upload(padded, self._device)
+        padded = np.fromiter(itertools.chain(*cursors, *[self._padding] * (size - len(cursors))), np.int64)
+        self._cursors[:size] = upload(padded.reshape(size, -1), self._device)
         step = self._graphs[size].replay if self.uses_graphs else functools.partial(self._step, size)
         for _ in range(steps):
             step()
-        return download(self._latest[: len(cursors), -steps:].transpose(1, 2).contiguous())
+        return download(self._latest[: len(cursors), -steps:].permute(2, 0, 1).contiguous())
 
     @torch.no_grad()
     def _step(self, size: int) -> None:

@@ -20,7 +20,7 @@ from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
 from minirl.progress import progress
-from minirl.rollout.kv_pool import LEAST_HEADROOM, Completion, Extent, KVPool
+from minirl.rollout.kv_pool import LEAST_HEADROOM, Completion, Extent, KVPool, slots_wanted
 from minirl.rollout.picking import Picker
 from minirl.rollout.runner import Cursor, Prefix, Runner
 
@@ -71,9 +71,8 @@ class Sampler:
 
     def add(self, episodes: Iterable[Episode], first: bool = False) -> None:
         """Put the unfinished ones in line: at its end, or `first`."""
-        parts = [
-            part for group in by_group(each for each in episodes if not each.finish) for part in self._parts(group)
-        ]
+        groups = by_group(episode for episode in episodes if not episode.finish)
+        parts = [part for group in groups for part in self._parts(group)]
         self._waiting = deque([*parts, *self._waiting] if first else [*self._waiting, *parts])
 
     @property
@@ -105,63 +104,62 @@ class Sampler:
         room = self._pool.slots - (len(group[0].prompt_ids) - 1)
         if room < self._max_new_tokens:
             raise ValueError(f"A prompt of {len(group[0].prompt_ids)} tokens leaves too little of {self._capacity}.")
-        size = min(
-            self._capacity.batch, room // max(extent.wants(_HEADROOM_TO_JOIN) for extent in self._extents(group))
-        )
+        largest = min(self._max_new_tokens, max(len(e.completion_ids) for e in group) + _HEADROOM_TO_JOIN)
+        size = min(self._capacity.batch, room // largest)
         return [group[first : first + size] for first in range(0, len(group), size)]
 
     def _schedule(self) -> None:
         """Decide which sequences run next, and see that the pool has their keys and room for more."""
-        waiting, running, joining = self._waiting, self._running, list[_Running]()
-        while waiting and len(running) + len(waiting[0]) <= self._capacity.batch:
-            group = self._extents(waiting[0])
-            if not self._pool.holds([*running, *group], _HEADROOM_TO_JOIN):
-                break
-            waiting.popleft()
-            running |= group
-            joining.append(group)
-        if waiting:
-            batch_is_full = len(running) + len(waiting[0]) > self._capacity.batch
-            clock.counts["held_back_by_decode_batch" if batch_is_full else "held_back_by_kv_pool_tokens"] += (
-                self._stride
-            )
-        while not self._pool.arrange(running, self._stride):
-            waiting.appendleft([running.popitem()[1]])
+        joining = self._admit() if self._waiting else {}
+        while not self._pool.arrange(self._running, self._stride):
+            self._waiting.appendleft([self._running.popitem()[1]])
         if joining:
             with clock.charge("prefill"):
                 for prefixes in self._prefills(joining):
                     self._runner.prefill(prefixes)
                     progress.check_stop()
-                newest = {x.start: (e.completion_ids or e.prompt_ids)[-1] for g in joining for x, e in g.items()}
-                self._runner.feed(newest)
+                self._runner.feed({x.start: (e.completion_ids or e.prompt_ids)[-1] for x, e in joining.items()})
 
-    def _prefills(self, groups: list[_Running]) -> Iterator[list[Prefix]]:
+    def _admit(self) -> _Running:
+        """Groups join in order, for as long as the batch and the pool have room. Gives those that did."""
+        joining: _Running = {}
+        free = self._pool.slots - slots_wanted(self._running, _HEADROOM_TO_JOIN)
+        while self._waiting:
+            group = self._extents(self._waiting[0])
+            free -= slots_wanted(group, _HEADROOM_TO_JOIN)
+            batch_is_full = len(self._running) + len(group) > self._capacity.batch
+            if batch_is_full or free < 0:
+                limit = "decode_batch" if batch_is_full else "kv_pool_tokens"
+                clock.counts[f"held_back_by_{limit}"] += self._stride
+                break
+            self._waiting.popleft()
+            self._running |= group
+            joining |= group
+        return joining
+
+    def _prefills(self, joining: _Running) -> Iterator[list[Prefix]]:
         """All but each sequence's newest token, in passes of at most `prefill_tokens`, or of one sequence."""
-        prefixes: list[Prefix] = []
-        tokens = 0
-        for group in groups:
-            prefix = None
-            for extent, episode in group.items():
-                shared, own = episode.prompt_ids[:-1], [episode.prompt_ids[-1], *episode.completion_ids][:-1]
-                more = len(own) + len(shared) * (prefix is None)
-                if tokens and more and tokens + more > self._capacity.prefill_tokens:
-                    yield prefixes
-                    prefixes, prefix, tokens = [], None, 0
-                if prefix is None:
-                    prefixes.append(prefix := Prefix(extent.prefix.start, shared, {}))
-                    tokens += len(shared)
-                prefix.own[extent.start] = own
-                tokens += len(own)
-        yield prefixes
+        prefixes, tokens = dict[Extent, Prefix](), 0
+        for extent, episode in joining.items():
+            shared, own = episode.prompt_ids[:-1], [episode.prompt_ids[-1], *episode.completion_ids][:-1]
+            more = len(own) if extent.prefix in prefixes else len(shared) + len(own)
+            if tokens and more and tokens + more > self._capacity.prefill_tokens:
+                yield list(prefixes.values())
+                prefixes, tokens, more = {}, 0, len(shared) + len(own)  # a new pass needs the prompt again
+            prefixes.setdefault(extent.prefix, Prefix(extent.prefix.start, shared, {})).own[extent.start] = own
+            tokens += more
+        yield list(prefixes.values())
 
     def _decode(self, extents: list[Completion]) -> Callable[[], Tensor]:
-        running, steps = self._running, min(self._stride, max(extent.most - extent.filled for extent in extents))
-        cursors = [
-            Cursor(x.prefix.start, x.prefix.filled, x.start, x.filled, x.most - 1, running[x].seed) for x in extents
-        ]
-        for extent in extents:
-            extent.filled = extent.wants(steps)
-        tokens, keys_seen = steps * len(extents), steps * sum(x.prefix.filled + x.filled for x in extents)
+        steps = min(self._stride, max(extent.most - extent.filled for extent in extents))
+        cursors, keys_seen = [], 0
+        for x in extents:
+            cursors.append(
+                Cursor(x.prefix.start, x.prefix.filled, x.start, x.filled, x.most - 1, self._running[x].seed)
+            )
+            x.filled = x.wants(steps)
+            keys_seen += steps * (x.prefix.filled + x.filled)
+        tokens = steps * len(extents)
         clock.counts["flops"] += self._shape.flops(tokens, tokens, keys_seen)
         clock.counts["decode_steps"] += steps
         clock.counts["decode_rows"] += tokens
@@ -171,24 +169,25 @@ class Sampler:
         ended = []
         while len(self._queued) > leaving:
             extents, results = self._queued.popleft()
-            for extent, result in zip(extents, results().tolist(), strict=True):
+            tokens, logprobs, entropies = results()
+            rows = zip(tokens.long().tolist(), logprobs.tolist(), entropies.tolist(), strict=True)
+            for extent, row in zip(extents, rows, strict=True):
                 if episode := self._running.get(extent):  # unless it has ended, or given way, since it was queued
-                    self._extend(episode, *result)
+                    self._extend(episode, *row)
                     if episode.finish:
                         ended.append(self._running.pop(extent))
         return ended
 
-    def _extend(self, episode: Episode, tokens: list[float], logprobs: list[float], entropies: list[float]) -> None:
+    def _extend(self, episode: Episode, tokens: list[int], logprobs: list[float], entropies: list[float]) -> None:
         """Keep the new tokens up to the episode's end."""
-        count = min(len(tokens), self._max_new_tokens - len(episode.completion_ids))
-        if not self._end_ids.isdisjoint(tokens[:count]):
-            count = 1 + next(place for place, token in enumerate(tokens) if token in self._end_ids)
-            episode.finish = "stop"
-        elif len(episode.completion_ids) + count == self._max_new_tokens:
-            episode.finish = "length"
-        if math.isnan(sum(logprobs[:count])):
+        room = self._max_new_tokens - len(episode.completion_ids)
+        if room <= len(tokens) or not self._end_ids.isdisjoint(tokens):
+            count = next((count for count, token in enumerate(tokens[:room], 1) if token in self._end_ids), room)
+            tokens, logprobs, entropies = tokens[:count], logprobs[:count], entropies[:count]
+            episode.finish = "stop" if tokens[-1] in self._end_ids else "length"
+        episode.completion_ids += tokens
+        episode.sampled += [True] * len(tokens)
+        episode.logprobs += logprobs
+        episode.entropy += sum(entropies)
+        if math.isnan(episode.entropy):
             raise UserError("The model's logits are not finite. Lower optim.lr, and check the starting weights.")
-        episode.completion_ids += map(int, tokens[:count])
-        episode.sampled += [True] * count
-        episode.logprobs += logprobs[:count]
-        episode.entropy += sum(entropies[:count])
