@@ -20,8 +20,7 @@ from minirl.engine.plan import ENOUGH_TOKENS, Setup
 from minirl.engine.ranks import Ranks
 from minirl.errors import UserError
 from minirl.model.compiling import portable_kernels
-from minirl.model.head import Softmax
-from minirl.rollout.picking import episode_seed
+from minirl.rollout.roll_out import new_episodes
 from minirl.starting_models import read_source
 
 
@@ -41,8 +40,10 @@ class Model(nn.Module):
 
     def forward(self, episodes: Sequence[Episode], *, temperature: float = 1.0) -> list[Tensor]:
         """For each episode, those of its sampled tokens, in fp32 and with gradients."""
-        weight, source = next(self.parameters()), self._source
-        softmax = Softmax(temperature, source.token_ids, source.shape.vocabulary, weight.device)
+        if any(len(episode.sampled) != len(episode.completion_ids) for episode in episodes):
+            raise UserError("An episode's `sampled` needs True or False for each of its `completion_ids`.")
+        weight = next(self.parameters())
+        softmax = self._source.softmax(temperature, weight.device)
         # An episode's `group` promises a shared prompt, which those from separate calls of `sample` do not have.
         numbers: dict[tuple[int, ...], int] = {}
         regrouped = [
@@ -74,11 +75,8 @@ class Sampler:
             raise UserError("sample takes a list of prompts. Put this one in a list.")
         rows = Rows([[[Row({"prompt": prompt}, f"prompts[{number}]") for number, prompt in enumerate(prompts)]]])
         settings = replace(self._config.data, long_prompts="refuse")
-        episodes = [
-            Episode(group, episode_seed(seed, group, member), prompt.ids)
-            for group, prompt in enumerate(Prompts(rows, self._source.tokenizer, settings, held_out=True).sample)
-            for member in range(self._config.rollout.group_size)
-        ]
+        prepared = Prompts(rows, self._source.tokenizer, settings, held_out=True).sample
+        episodes = new_episodes(dict(enumerate(prepared)), self._config.rollout.group_size, seed)
         with unsharded.kernels_for(self._plan, self._device), contextlib.ExitStack() as stack:
             stack.callback(self._sampler.stop)  # so that an interrupted call leaves nothing to the next
             list(self._sampler.generate(episodes))

@@ -49,9 +49,8 @@ def check(config: Config, needed: Collection[str]) -> None:
     rules += _rules(config) + ([] if is_supervised(config) else _rl_rules(config, "reward.functions" in needed))
     for name, holds, rule in rules:
         if not holds:
-            raise UserError(
-                f"{name} is {'not set' if settings[name] in ('', ()) else settings[name]}, but must be {rule}."
-            )
+            value = "not set" if settings[name] in ("", ()) else settings[name]
+            raise UserError(f"{name} is {value}, but must be {rule}.")
 
 
 def doubts(config: Config) -> list[str]:

@@ -1,7 +1,6 @@
-"""The commands. torch is imported late, so that `--help` does not wait for it."""
+"""The commands and their flags. torch is imported late, so that `--help` does not wait for it."""
 
 import argparse
-import json
 import math
 import os
 import sys
@@ -75,17 +74,11 @@ def _plan(arguments: list[str]) -> None:
     cards, settings = parser.parse_known_args(arguments)
     config = _settings(settings, cards, "plan")
 
-    from minirl.engine import planner
-    from minirl.engine.plan import Machine, Setup
-    from minirl.report import plans
-    from minirl.starting_models import find_shapes
+    from minirl.commands.plan import plan
+    from minirl.engine.plan import Machine
 
     machine = Machine.described(cards.gpus, cards.gpus_per_node, cards.gpu_memory_gib, cards.host_memory_gib)
-    setup = Setup.at_the_limits(config, find_shapes(config, sys.stderr.isatty()), machine)
-    plan = planner.make_plan(setup)
-    say(json.dumps(plans.as_json(setup, plan)) if cards.json else plans.whole(setup, plan))
-    if not planner.fits(setup, plan):
-        sys.exit(1)
+    plan(config, machine, cards.json)
 
 
 def _preview(arguments: list[str]) -> None:
@@ -155,6 +148,29 @@ def _plot(arguments: list[str]) -> None:
     tyro.cli(plot, args=arguments, prog="minirl plot")
 
 
+def _export(arguments: list[str]) -> None:
+    def export(
+        run_dir: Path,
+        /,
+        step: Literal["last", "best"] | int = "last",
+        output: Path | None = None,
+        dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    ) -> None:
+        """Write one of a run's checkpoints as a Hugging Face folder.
+
+        Args:
+            run_dir: The run folder.
+            step: The newest checkpoint, the one with the best evaluation, or that of a given step.
+            output: Where to write. By default RUN_DIR/model-step-N.
+            dtype: By default that of the run's own export.
+        """
+        from minirl.commands.export import export_checkpoint
+
+        say(f"The model is in {export_checkpoint(run_dir, step, output, dtype)}")
+
+    tyro.cli(export, args=arguments, prog="minirl export")
+
+
 def _parser(command: str, description: str) -> argparse.ArgumentParser:
     """For a command that takes a run's settings, and flags of its own."""
     epilog = "The recipe and the settings are those of minirl train."
@@ -177,26 +193,3 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
         return number
 
     return positive_number
-
-
-def _export(arguments: list[str]) -> None:
-    def export(
-        run_dir: Path,
-        /,
-        step: Literal["last", "best"] | int = "last",
-        output: Path | None = None,
-        dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
-    ) -> None:
-        """Write one of a run's checkpoints as a Hugging Face folder.
-
-        Args:
-            run_dir: The run folder.
-            step: The newest checkpoint, the one with the best evaluation, or that of a given step.
-            output: Where to write. By default RUN_DIR/model-step-N.
-            dtype: By default that of the run's own export.
-        """
-        from minirl.engine.export import export_checkpoint
-
-        say(f"The model is in {export_checkpoint(run_dir, step, output, dtype)}")
-
-    tyro.cli(export, args=arguments, prog="minirl export")

@@ -16,9 +16,9 @@ from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import ShardedModel
 from minirl.job import Job
 from minirl.progress import computing, progress
-from minirl.rollout.picking import episode_seed
 from minirl.rollout.quota import Quota
-from minirl.rollout.sampler import Capacity, Sampler
+from minirl.rollout.roll_out import new_episodes, roll_out
+from minirl.rollout.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,11 @@ class Collector:
         assert job.functions
         self._job, self._functions, self._models, self._ranks = job, job.functions, models, ranks
         self.rewards = job.functions.rewards
-        plan, policy = job.plan, models["policy"]
-        capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens)
+        config, plan, policy = job.config, job.plan, models["policy"]
+        end_ids = [] if config.run.trial_steps else job.tokenizer.end_ids
         with progress.shown_by(computing()):
-            end_ids = [] if job.config.run.trial_steps else job.tokenizer.end_ids
             self._sampler = Sampler(
-                policy.shape, job.config.rollout, policy.softmax, end_ids, capacity, plan.torch_dtype
+                policy.shape, config.rollout, policy.softmax, end_ids, plan.capacity, plan.torch_dtype
             )
             ranks.meet()  # loading and compiling take each rank its own time
         self.refresh()
@@ -65,44 +64,45 @@ class Collector:
 
         With `rollout.extra_rounds`, groups whose rewards differ take the place of those whose rewards do not.
         """
-        config, run, wanted = self._job.config.rollout, self._job.config.run, self._job.config.rollout.prompts_per_step
+        config, run = self._job.config.rollout, self._job.config.run
+        wanted = config.prompts_per_step
         in_flight = wanted + min(config.extra_groups, wanted * (run.steps - step))  # the last step leaves none behind
-        episodes, sampled = [episode.copy() for episode in carried], list[Episode]()
-        prompts: dict[int, Prompt] = {}
         self._functions.arguments.step, self._functions.arguments.epoch = step - 1, drawn / len(self._job.train)
+        pending = [episode.copy() for episode in carried]
+        prompts: dict[int, Prompt] = {}
+        sampled: list[Episode] = []
         for _ in range(1 + config.extra_rounds):
-            taken = drawn - len(by_group(episodes))
+            old = {episode.group for episode in pending}
+            taken = drawn - len(old)  # the groups that the run is done with
             new = range(drawn, max(drawn, taken + in_flight))
-            prompts |= self._draw(step, {*new, *(episode.group for episode in episodes)} - prompts.keys())
-            episodes += self._begin({group: prompts[group] for group in new}, config.group_size, "train")
+            prompts |= self._draw(step, old.union(new) - prompts.keys())
+            pending += new_episodes({group: prompts[group] for group in new}, config.group_size, run.seed, "train")
+            drawn = new.stop
+
             progress.enter("rollout", step)
-            (finished, episodes), drawn = self._round(episodes, prompts, taken), new.stop
+            finished, pending = self._round(pending, prompts, taken)
             sampled += self._with_model_scores(finished)
             self.rewards.check_some_worked(sampled)
-            groups = sorted(by_group(sampled), key=_rewards_differ, reverse=True)[:wanted]
-            if all(map(_rewards_differ, groups)):
+            best = sorted(by_group(sampled), key=_rewards_differ, reverse=True)[:wanted]
+            if all(map(_rewards_differ, best)):
                 break
-        for episode in episodes:
+
+        for episode in pending:
             episode.carried_at.append(episode.length)
-        kept = {group[0].group for group in groups}
-        return Harvest(prompts, sampled, [episode for episode in sampled if episode.group in kept], episodes, drawn)
+        kept = {group[0].group for group in best}
+        return Harvest(prompts, sampled, [episode for episode in sampled if episode.group in kept], pending, drawn)
 
     def for_evaluation(self, step: int) -> list[Episode]:
         progress.enter("evaluation", step)
-        prompts, self._functions.arguments.step = dict(enumerate(self._job.held_out.sample)), step
-        return self._with_model_scores(self._finish_all(self._begin(prompts, 1, "eval", step), prompts))
+        self._functions.arguments.step = step
+        prompts = dict(enumerate(self._job.held_out.sample))
+        episodes = new_episodes(prompts, 1, self._job.config.run.seed, "eval", step)
+        return self._with_model_scores(self._finish_all(episodes, prompts))
 
     def _draw(self, step: int, groups: Iterable[int]) -> dict[int, Prompt]:
         progress.enter("data", step)
         with self._ranks.together():
             return self._job.train.draw(sorted(groups), self._job.config.run.seed)
-
-    def _begin(self, prompts: Mapping[int, Prompt], group_size: int, *stream: object) -> list[Episode]:
-        return [
-            Episode(group, episode_seed(self._job.config.run.seed, *stream, group, member), prompt.ids)
-            for group, prompt in prompts.items()
-            for member in range(group_size)
-        ]
 
     def _round(
         self, episodes: list[Episode], prompts: Mapping[int, Prompt], taken: int
@@ -125,7 +125,7 @@ class Collector:
 
     def _sample(self, own: list[Episode], prompts: Mapping[int, Prompt], enough: Callable[[], bool]) -> None:
         with self._ranks.together(phase_after="exchange"), clock.charge("decode"):
-            self._functions.roll_out(self._sampler, own, prompts, enough)
+            roll_out(self._sampler, self._functions, own, prompts, enough)
 
     def _with_model_scores(self, episodes: list[Episode]) -> list[Episode]:
         if self.rewards.model:

@@ -1,12 +1,13 @@
 """Failures that the user can mend. They print as one message, with no traceback."""
 
+import contextlib
 import difflib
 import importlib
 import importlib.util
 import os
 import re
 import signal
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
@@ -50,6 +51,14 @@ def require_extra(package: str, extra: str, purpose: str) -> None:
 def import_extra(module: str, extra: str, purpose: str) -> Any:
     require_extra(module.partition(".")[0], extra, purpose)
     return importlib.import_module(module)
+
+
+@contextlib.contextmanager
+def hub_errors(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its clients pass on the errors of several libraries, which share no base
+        raise UserError(f"{problem} {without_tokens(error)}") from None
 
 
 def without_tokens(error: Exception) -> str:

@@ -1,16 +1,14 @@
 """A run's data and the user's functions, opened and checked against each other. None of it needs weights or ranks."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from minirl.algorithms import Role
 from minirl.config import Config, override
-from minirl.data.episode import Episode
 from minirl.data.examples import Conversations, Examples, Pairs
 from minirl.data.mixture import Rows, train_and_held_out
-from minirl.data.prompts import Prompt, Prompts
+from minirl.data.prompts import Prompts
 from minirl.data.tables import hub_cache_bytes, is_hub_name
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
@@ -19,7 +17,7 @@ from minirl.rollout.arguments import Arguments
 from minirl.rollout.environment import Environment, describe_tools
 from minirl.rollout.reward_model import RewardModel
 from minirl.rollout.rewards import Rewards
-from minirl.rollout.sampler import Sampler
+from minirl.rollout.roll_out import Functions
 from minirl.starting_models import Source
 
 Data = TypeVar("Data", Prompts, Examples)
@@ -48,42 +46,18 @@ def _open(config: Config, tokenizer: Tokenizer) -> tuple[Rows, Rows]:
         return train_and_held_out(config.data, config.run.seed)
 
 
-@dataclass(frozen=True)
-class Functions:
-    arguments: Arguments
-    rewards: Rewards
-    environment: Environment | None
-
-    @property
-    def warnings(self) -> list[str]:
-        return self.rewards.warnings + (self.environment.warnings if self.environment else [])
-
-    def roll_out(
-        self,
-        sampler: Sampler,
-        episodes: Sequence[Episode],
-        prompts: Mapping[int, Prompt],
-        enough: Callable[[], bool] = lambda: False,
-    ) -> None:
-        """Sample, until there is `enough`, and score each episode as it ends. No other rank has a part in this."""
-        if self.environment:
-            ending = self.environment.converse(sampler, episodes, prompts, enough)
-        else:
-            ending = sampler.generate(episodes, enough)
-        unfinished = sum(not episode.finish for episode in episodes)
-        self.rewards.score(episodes, progress.counted(ending, unfinished, "sampling"), prompts)
-
-
 def start_functions(
     config: Config, datasets: Sequence[Prompts], sources: Mapping[Role, Source], stack: contextlib.ExitStack
 ) -> Functions:
     """Their workers run until the `stack` closes."""
-    tokenizer, first, model, environment = datasets[0].tokenizer, datasets[0].sample[0], None, None
+    tokenizer, model, environment = datasets[0].tokenizer, None, None
     if source := sources.get("reward_model"):
         model = RewardModel(source.shape, source.tokenizer, tokenizer, config.reward.model_weight)
         model.check([prompt for data in datasets for prompt in data.sample])
     arguments = Arguments(config, tokenizer, [[prompt.row for prompt in data.sample] for data in datasets])
     rewards = stack.enter_context(contextlib.closing(Rewards(config.reward, arguments, model)))
+    warnings = rewards.check()
     if config.environment.is_set:
-        environment = stack.enter_context(contextlib.closing(Environment(config, tokenizer, arguments, first)))
-    return Functions(arguments, rewards, environment)
+        environment = stack.enter_context(contextlib.closing(Environment(config, tokenizer, arguments)))
+        warnings += environment.check(datasets[0].sample[0])
+    return Functions(arguments, rewards, environment, warnings)

@@ -23,7 +23,7 @@ from minirl.engine.claim import claim
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
 from minirl.errors import UserError
-from minirl.inputs import Data, Functions, read_data, start_functions
+from minirl.inputs import Data, read_data, start_functions
 from minirl.model.folder import Description, Weights
 from minirl.progress import computing, progress
 from minirl.report import plans
@@ -32,6 +32,7 @@ from minirl.report.hub import prepare_upload, upload
 from minirl.report.introduction import introduction
 from minirl.report.loggers import check_loggers
 from minirl.report.run_folder import RunFolder
+from minirl.rollout.roll_out import Functions
 from minirl.starting_models import Source, find_sources
 from minirl.unsharded import kernels_for
 
@@ -80,9 +81,7 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
             if not config.run.trial_steps:
                 stack.enter_context(claim(job.folder, ranks))
                 job = replace(job, resumed=newest_whole(CheckpointFolder(job.folder.checkpoints), ranks))
-            with ranks.together():
-                if ranks.is_first:
-                    _begin(job)
+            ranks.on_first(_begin, job)
         memory.cap(ranks.device, config.system.memory_limit_gib)
         stack.enter_context(kernels_for(job.plan, ranks.device))
         try:
@@ -98,13 +97,15 @@ def _has_finished(config: Config, ranks: Ranks) -> bool:
         finished = folder.check(config) if ranks.is_first else None
     if not (finished := ranks.gather(finished)[0]) or getattr(finished, length) != getattr(config.run, length):
         return False
-    with ranks.together():
-        if ranks.is_first:
-            say(f"This run has already finished, and its model is in {folder.model}")
-            say(f"To go on, raise --run.{length}. To start anew, give another --run.dir.")
-            if config.run.hub_repo:  # an earlier upload may have failed
-                upload(override(config, {"run.steps": finished.steps}), folder)
+    ranks.on_first(_point_to_the_result, override(config, {"run.steps": finished.steps}), folder, length)
     return True
+
+
+def _point_to_the_result(config: Config, folder: RunFolder, length: str) -> None:
+    say(f"This run has already finished, and its model is in {folder.model}")
+    say(f"To go on, raise --run.{length}. To start anew, give another --run.dir.")
+    if config.run.hub_repo:  # an earlier upload may have failed
+        upload(config, folder)
 
 
 def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: contextlib.ExitStack) -> Job[Any]:
@@ -129,15 +130,12 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
 
     shapes, data_hash = {role: source.shape for role, source in sources.items()}, train.hash()
     setup = Setup(config, shapes, ranks.machine(), max(train.longest, held_out.longest), step_tokens)
-    facts = {
-        "the hash of data.train": data_hash,
-        "the hash of data.eval": held_out.hash(),
-        "the longest episode": setup.longest,
-        "the largest step": step_tokens,
-    }
-    facts |= {f"the {role}'s {name}": value for role in shapes for name, value in asdict(shapes[role]).items()}
-    sizes = [len(train), len(held_out)]
-    ranks.require_same(facts | {"the rows kept": sizes, "torch": str(torch.__version__)})
+    ranks.require_same(
+        {"the hash of data.train": data_hash, "the hash of data.eval": held_out.hash()}
+        | {"the rows kept": [len(train), len(held_out)], "the longest episode": setup.longest}
+        | {"the largest step": step_tokens, "torch": str(torch.__version__)}
+        | {f"the {role}'s {name}": value for role in shapes for name, value in asdict(shapes[role]).items()}
+    )
 
     with ranks.together():
         if not planner.fits(setup, plan := planner.make_plan(setup)):
@@ -152,11 +150,26 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
 
 
 def _begin(job: Job[Data]) -> None:
-    """Check that the run can go on from where its folder stands, and only then change the folder."""
+    """The folder changes only once all checks have passed."""
     config, folder = job.config, job.folder
     finished = folder.check(config)  # again, now that no other run can change it
     finished_at = finished.steps if finished else None
     step = job.resumed.metrics["step"] if job.resumed else 0
+    _check_can_go_on(job, step, finished_at)
+    warnings = job.tokenizer.doubts(config.data) + (job.functions.warnings if job.functions else [])
+    for role, source in job.sources.items():
+        if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
+            warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")
+    if config.run.hub_repo:
+        prepare_upload(config)
+    say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
+    resolved = replace(config, system=replace(config.system, **asdict(job.plan)))
+    collectives = schedule.everything(job.setup, job.plan, job.description.dtype)
+    folder.begin(resolved, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)
+
+
+def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None:
+    config, folder = job.config, job.folder
     if config.run.steps < (done := max(step, finished_at or 0)):
         raise UserError(f"run.steps is {config.run.steps}, but the run in {folder.path} has already done {done}.")
     if finished_at and not job.resumed:
@@ -172,13 +185,3 @@ def _begin(job: Job[Data]) -> None:
                 f"The weights at {setting} have changed since the run in {folder.path} began, and it still scores "
                 "with them. Put them back, or give another --run.dir."
             )
-    warnings = job.tokenizer.doubts(config.data) + (job.functions.warnings if job.functions else [])
-    for role, source in job.sources.items():
-        if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
-            warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")
-    if config.run.hub_repo:
-        prepare_upload(config)
-    say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
-    resolved = replace(config, system=replace(config.system, **asdict(job.plan)))
-    collectives = schedule.everything(job.setup, job.plan, job.description.dtype)
-    folder.begin(resolved, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)

@@ -27,8 +27,11 @@ def train(config: Config) -> Path:
 
 def run_loop(config: Config, ranks: "Ranks") -> None:
     from minirl import rl, supervised
+    from minirl.job import open_job
 
-    (supervised if is_supervised(config) else rl).train(config, ranks)
+    with open_job(config, ranks) as job:
+        if job:
+            (supervised if is_supervised(config) else rl).train(job, ranks)
 
 
 def as_a_rank(

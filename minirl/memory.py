@@ -1,11 +1,13 @@
-"""This process's memory: its cap, its peak, tensors that give theirs up for a while, and copies to and from a card."""
+"""This process's memory: its cap and its peak, garbage, tensors that are released for a while, and copies to a card."""
 
+import contextlib
 import functools
+import gc
 import math
 import mmap
 import resource
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -28,6 +30,20 @@ def usage(device: torch.device) -> dict[str, float]:
         return {"peak_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / GIB, "allocator_retries": 0}
     stats = torch.cuda.memory_stats(device)
     return {"peak_gib": stats["reserved_bytes.all.peak"] / GIB, "allocator_retries": stats["num_alloc_retries"]}
+
+
+@contextlib.contextmanager
+def no_full_collections() -> Iterator[None]:
+    """Inside, only `gc.collect` looks at old objects.
+
+    Among all that the compiler leaves that takes 0.4 s, and each rank would hold up the others in a step of its own.
+    """
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
 
 
 class Released:

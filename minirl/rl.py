@@ -7,11 +7,11 @@ all of them hold the same data, and so they issue the same collectives.
 
 from minirl.algorithms import Role
 from minirl.collector import Collector
-from minirl.config import Config, override
+from minirl.config import override
 from minirl.data.prompts import Prompts
 from minirl.engine.learner import score
 from minirl.engine.ranks import Ranks
-from minirl.job import Job, open_job
+from minirl.job import Job
 from minirl.objectives.credit import creditable, next_kl_coef, set_advantages
 from minirl.objectives.updates import PolicyLoss, ValueLoss, mini_batches
 from minirl.progress import progress
@@ -22,13 +22,7 @@ from minirl.run import Run
 _LOSSES: dict[Role, type[PolicyLoss | ValueLoss]] = {"policy": PolicyLoss, "critic": ValueLoss}
 
 
-def train(config: Config, ranks: Ranks) -> None:
-    with open_job(config, ranks) as job:
-        if job:
-            _loop(job, ranks)
-
-
-def _loop(job: Job[Prompts], ranks: Ranks) -> None:
+def train(job: Job[Prompts], ranks: Ranks) -> None:
     run = Run(job, ranks)
     collector = Collector(job, run.models, ranks)
     log = EpisodeLog(run.reporter, job.config.run, job.tokenizer, collector.rewards)

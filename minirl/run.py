@@ -1,6 +1,7 @@
 """What every kind of run does around its steps: build the models, evaluate, report, save, stop and export."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,8 @@ from minirl.report.reporter import Metrics, Reporter
 from minirl.report.speed import Speed
 from minirl.report.trace import traced
 from minirl.report.waste import largest_waste
+
+_COLLECT_GARBAGE_EVERY = 100  # steps
 
 
 class Run:
@@ -76,7 +79,7 @@ class Run:
         job, checkpoints = self._job, self._checkpoints
         metrics: Metrics = dict(job.resumed.metrics) if job.resumed else {"step": 0}
         steps = range(metrics["step"] + 1, job.config.run.steps + 1)
-        with self.reporter.logging(metrics["step"]), progress.catching_stop_signals():
+        with self.reporter.logging(metrics["step"]), progress.catching_stop_signals(), memory.no_full_collections():
             try:
                 self._conclude(metrics, evaluate)
                 for step in progress.counted(steps, job.config.run.steps, "steps", done=metrics["step"]):
@@ -84,6 +87,8 @@ class Run:
                         clock.start(self._ranks.device)
                         metrics = {"step": step} | take_step(step, metrics)
                         progress.state_is_whole = True
+                        if step % _COLLECT_GARBAGE_EVERY == 0:
+                            gc.collect()
                         metrics |= self._measure(metrics)
                     self._conclude(metrics, evaluate)
             except Stopped:
@@ -98,9 +103,7 @@ class Run:
             if not job.config.run.trial_steps:
                 export(self.models["policy"].module, job.folder.model, job.description, self._ranks)
         progress.enter("finish")
-        with self._ranks.together():
-            if self._ranks.is_first:
-                self._finish(metrics)
+        self._ranks.on_first(self._finish, metrics)
 
     def _finish(self, metrics: Metrics) -> None:
         job = self._job

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from minirl.algorithms import Role, model_settings
 from minirl.config import Config, flatten
 from minirl.data.tokenizer import Tokenizer
 from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.folder import DESCRIPTION_FILES, WEIGHT_FILES, Weights, locate
+from minirl.model.head import Softmax
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,9 @@ class Source:
     def token_ids(self) -> list[int]:
         """Those that both the tokenizer and the model know."""
         return [token for token in self.tokenizer.vocabulary.values() if token < self.shape.vocabulary]
+
+    def softmax(self, temperature: float, device: torch.device) -> Softmax:
+        return Softmax(temperature, self.token_ids, self.shape.vocabulary, device)
 
     def config_changes(self) -> dict[str, Any]:
         """What `config.json` has to say of the model in this run, and does not yet."""

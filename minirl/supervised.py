@@ -1,9 +1,8 @@
 """The loop for SFT and reward models. All ranks hold the data, so there is nothing to exchange."""
 
-from minirl.config import Config
 from minirl.data.examples import Examples, as_episodes
 from minirl.engine.ranks import Ranks
-from minirl.job import Job, open_job
+from minirl.job import Job
 from minirl.objectives.updates import LikelihoodLoss, PreferenceLoss
 from minirl.progress import progress
 from minirl.report.reporter import Metrics
@@ -12,13 +11,7 @@ from minirl.run import Run
 _OBJECTIVES: dict[str, type[LikelihoodLoss | PreferenceLoss]] = {"sft": LikelihoodLoss, "reward_model": PreferenceLoss}
 
 
-def train(config: Config, ranks: Ranks) -> None:
-    with open_job(config, ranks) as job:
-        if job:
-            _loop(job, ranks)
-
-
-def _loop(job: Job[Examples], ranks: Ranks) -> None:
+def train(job: Job[Examples], ranks: Ranks) -> None:
     run = Run(job, ranks)
     learner, objective = run.learners["policy"], _OBJECTIVES[job.config.algorithm]
 

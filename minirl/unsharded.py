@@ -10,12 +10,12 @@ from minirl.config import RolloutConfig
 from minirl.data.episode import Episode
 from minirl.data.packing import deal, pack
 from minirl.engine.plan import Plan
-from minirl.model.attention import PackedAttention
+from minirl.engine.sharded import forward
 from minirl.model.compiling import portable_kernels
 from minirl.model.head import Softmax
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta
 from minirl.progress import progress
-from minirl.rollout.sampler import Capacity, Sampler
+from minirl.rollout.sampler import Sampler
 from minirl.starting_models import Source
 
 
@@ -24,9 +24,8 @@ def kernels_for(plan: Plan, device: torch.device) -> contextlib.AbstractContextM
 
 
 def load_sampler(source: Source, rollout: RolloutConfig, plan: Plan, device: torch.device) -> Sampler:
-    softmax = Softmax(rollout.temperature, source.token_ids, source.shape.vocabulary, device)
-    capacity = Capacity(plan.decode_batch, plan.kv_pool_tokens, plan.micro_batch_tokens)
-    sampler = Sampler(source.shape, rollout, softmax, source.tokenizer.end_ids, capacity, plan.torch_dtype)
+    softmax = source.softmax(rollout.temperature, device)
+    sampler = Sampler(source.shape, rollout, softmax, source.tokenizer.end_ids, plan.capacity, plan.torch_dtype)
     sampler.load(_weights(source))
     return sampler
 
@@ -44,9 +43,7 @@ def outputs(
     """For each episode, the head's output at each of its sampled tokens."""
     device, found = softmax.unknown.device, dict[int, Tensor]()
     for share in filter(None, deal(episodes, 1, budget)[0]):
-        batch = pack(share, device)
-        inputs = batch.tokens, batch.positions, PackedAttention(batch.groups, device), batch.rows
-        output = module(*inputs) if isinstance(module, ScalarModel) else module(*inputs, batch.targets, softmax)
+        output = forward(module, batch := pack(share, device), softmax)
         found |= zip(map(id, batch.episodes), output[0].split([each.length for each in batch.episodes]), strict=True)
         progress.tick(output[0])
     return [found[id(episode)] for episode in episodes]

@@ -20,12 +20,11 @@ from minirl.engine.ranks import Ranks
 from minirl.errors import UserError
 from minirl.files import disk_errors, unused_name
 from minirl.inputs import read_held_out, start_functions
-from minirl.model.head import Softmax
 from minirl.progress import computing, progress
 from minirl.report.console import say
 from minirl.report.episodes import sample_line
 from minirl.report.run_folder import json_line
-from minirl.rollout.picking import episode_seed
+from minirl.rollout.roll_out import new_episodes, roll_out
 from minirl.starting_models import Source, find_sources
 
 
@@ -55,18 +54,14 @@ def evaluate(options: Options, config: Config, ranks: Ranks) -> None:
         setup = Setup(replace(config, rollout=rollout), shapes, ranks.machine(), data.longest)
         ranks.require_same({"the hash of the rows": data.hash()})
 
-        episodes = [
-            Episode(group, episode_seed(config.run.seed, "eval", 0, group, member), prompt.ids)  # as a run's at step 0
-            for group, prompt in prompts.items()
-            for member in range(options.samples)
-        ]
+        episodes = new_episodes(prompts, options.samples, config.run.seed, "eval", 0)  # as a run's at step 0
         with ranks.together(phase_after="exchange"), torch.no_grad():
             plan, own = planner.plan_to_sample(setup), ranks.share(episodes)
             stack.enter_context(unsharded.kernels_for(plan, ranks.device))
             with progress.shown_by(computing()):
                 sampler = unsharded.load_sampler(sources["policy"], rollout, plan, ranks.device)
             progress.enter("evaluation")
-            functions.roll_out(sampler, own, prompts)
+            roll_out(sampler, functions, own, prompts)
             del sampler
             if model := functions.rewards.model:
                 model.add_scores(own, lambda inputs: _score(inputs, sources["reward_model"], plan, ranks.device))
@@ -125,10 +120,9 @@ def _claim_output(options: Options, config: Config, stack: contextlib.ExitStack)
 
 
 def _score(episodes: list[Episode], source: Source, plan: Plan, device: torch.device) -> None:
-    module, unused = unsharded.load_module(source, plan.torch_dtype, device), Softmax(1.0, [], 1, device)
-    for episode, score in zip(
-        episodes, unsharded.outputs(module, episodes, unused, plan.micro_batch_tokens), strict=True
-    ):
+    module = unsharded.load_module(source, plan.torch_dtype, device)
+    scores = unsharded.outputs(module, episodes, source.softmax(1.0, device), plan.micro_batch_tokens)
+    for episode, score in zip(episodes, scores, strict=True):
         episode.per_token["reward_model"] = score
 
 

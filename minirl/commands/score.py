@@ -33,18 +33,15 @@ def score(source: str, config: Config) -> None:
     sample = [_as_prompt_row(rows.read(number)) for number in rows.spread(1000)]
     arguments = Arguments(config, None, [sample])
     with contextlib.closing(Rewards(config.reward, arguments)) as rewards:
+        warnings = rewards.check() + ["reward.model is left out: it needs weights."] * bool(config.reward.model)
         arguments.tokenizer = _tokenizer_if_needed(config, rewards, rows.read(0))
-        for warning in rewards.warnings + ["reward.model is left out: it needs weights."] * bool(config.reward.model):
+        for warning in warnings:
             say(f"warning: {warning}", sys.stderr)
         remaining = iter(rows)
         while part := list(itertools.islice(remaining, _ROWS_AT_A_TIME)):
             prompts, episodes = _as_episodes(part, config, arguments.tokenizer)
             rewards.score(episodes, map(_finish, episodes, part), prompts)
-            print(
-                *(json.dumps(_line(row, episode)) for row, episode in zip(part, episodes, strict=True)),
-                sep="\n",
-                flush=True,
-            )
+            print(*map(json.dumps, map(_line, part, episodes)), sep="\n", flush=True)
             failed += sum(bool(episode.failures) for episode in episodes)
     if failed:
         raise UserError(f'A function failed on {failed} of {len(rows)} rows. Their lines have its "failures".')

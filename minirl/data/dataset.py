@@ -74,9 +74,8 @@ class Dataset(Generic[Item]):
         self.sample, self.notes = list(self._known.values()), tally.notes()
         self.rows = rows.only(np.array(list(self._known), int)) if self.is_whole else rows
         self._order = functools.lru_cache(maxsize=2)(functools.partial(self.rows.order, self._weights))
-        self._refuse_if_empty(
-            ("data.eval" if config.eval else "data.eval_fraction") if held_out else "data.train", rows
-        )
+        held_out_by = "data.eval" if config.eval else "data.eval_fraction"
+        self._refuse_if_empty(held_out_by if held_out else "data.train", rows)
 
     @property
     def limit(self) -> int:

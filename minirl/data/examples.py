@@ -87,9 +87,11 @@ class Examples(Dataset[Example]):
         return self.is_whole and not self._weights
 
     def _sizes(self, numbers: np.ndarray) -> np.ndarray:
-        if not self._cut_by_tokens:
-            return np.ones_like(numbers)
-        return np.array([self._known[number].tokens for number in numbers.tolist()])
+        return self._tokens[self.rows.numbers.searchsorted(numbers)] if self._cut_by_tokens else np.ones_like(numbers)
+
+    @functools.cached_property
+    def _tokens(self) -> np.ndarray:
+        return np.array([example.tokens for example in self.sample])
 
     def _mean_tokens(self) -> float:
         """Of a row in an epoch, going by each source's sample."""

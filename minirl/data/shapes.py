@@ -38,8 +38,8 @@ def answer_in(row: Row) -> Any:
     for answer in map(row.get, _ANSWERS):
         if answer not in (None, ""):
             return answer
-    last = _listed(row, column)[-1:] if (column := _first(row, _CONVERSATIONS)) else []
-    return last[0]["content"] or None if last and last[0]["role"] == "assistant" else None
+    messages = _listed(row, column) if (column := _first(row, _CONVERSATIONS)) else []
+    return (messages[-1]["content"] or None) if messages and messages[-1]["role"] == "assistant" else None
 
 
 def conversation_in(row: Row) -> Messages | str:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from minirl.data.rows import Row
 from minirl.data.text_tables import ROW_BYTES, Csv, JsonLines, open_bytes, too_large
-from minirl.errors import UserError, import_extra, without_tokens
+from minirl.errors import UserError, hub_errors, import_extra
 from minirl.files import bytes_under, decode
 
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|parquet)(\.gz)?$", re.IGNORECASE)
@@ -30,12 +30,12 @@ def is_hub_name(source: str) -> bool:
 
 def open_tables(source: str, default_split: str = "train") -> list[Table]:
     if is_hub_name(source) and not os.path.exists(source):
-        tables = {source: _from_hub(source, default_split)}
+        tables = [_from_hub(source, default_split)]
     else:
-        tables = {str(path): _from_file(path) for path in _matches(Path(source))}
-    if not any(tables.values()):
+        tables = [_from_file(path) for path in _matches(Path(source))]
+    if not any(tables):
         raise UserError(f"{source} has no rows.")
-    return list(tables.values())
+    return tables
 
 
 def hub_cache_bytes() -> int:
@@ -140,9 +140,6 @@ def _from_hub(source: str, default_split: str) -> Table:
     name, _, revision = name.partition("@")
     datasets = import_extra("datasets", "datasets", f"{source} is no file here, and a data set from the hub")
     datasets.disable_progress_bars()
-    try:
+    with hub_errors(f"{source} is no file, nor OWNER/NAME[:SUBSET[:SPLIT]] on the hub."):
         dataset = datasets.load_dataset(name, subset or None, split=split or default_split, revision=revision or None)
-    except Exception as error:  # it passes on the errors of several libraries, which share no base
-        reason = without_tokens(error)
-        raise UserError(f"{source} is no file, nor OWNER/NAME[:SUBSET[:SPLIT]] on the hub. {reason}") from None
     return _Records(source, range(len(dataset)), dataset.__getitem__)

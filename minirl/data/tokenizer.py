@@ -33,6 +33,7 @@ class Tokenizer:
         def optional(name: str) -> dict[str, Any]:
             return read_json(folder / name) if (folder / name).exists() else {}
 
+        model = optional("config.json")
         settings = optional("special_tokens_map.json") | optional("chat_template.json")
         settings |= {key: value for key, value in optional("tokenizer_config.json").items() if value is not None}
         self._core = _load_core(folder / "tokenizer.json", settings.get("added_tokens_decoder", {}))
@@ -47,11 +48,10 @@ class Tokenizer:
             if name.endswith("_token") and isinstance(token, str | dict)
         }
         self.vocabulary: dict[str, int] = self._core.get_vocab()
-        self.model_vocabulary: float = optional("config.json").get("vocab_size", float("inf"))
+        self.model_vocabulary: float = model.get("vocab_size", float("inf"))
 
         ends = [self._core.token_to_id(self._variables.get("eos_token", ""))]
-        for name in ("generation_config.json", "config.json"):
-            listed = optional(name).get("eos_token_id")
+        for listed in (optional("generation_config.json").get("eos_token_id"), model.get("eos_token_id")):
             ends += listed if isinstance(listed, list) else [listed]
         self.end_ids: list[int] = [token for token in dict.fromkeys(ends) if token is not None]
         if not self.end_ids:
@@ -60,7 +60,7 @@ class Tokenizer:
         self.special_ids = {token for token in added if added[token].special} | set(self.end_ids)
 
         # A classifier goes by config.json alone. One that is trained here gets the tokenizer's, if that has none.
-        self.pad_id: int | None = optional("config.json").get("pad_token_id")
+        self.pad_id: int | None = model.get("pad_token_id")
         if self.pad_id is None and not classifier:
             self.pad_id = self._core.token_to_id(self._variables.get("pad_token", ""))
         probe = self._core.encode("a")

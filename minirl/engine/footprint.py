@@ -99,9 +99,8 @@ class _Count:
             parts.append({"buffers": max(sizes.root, sizes.block) * 4 / self._shards})  # the reduce-scatter's stream
             if self._shards < setup.machine.ranks:  # there, gradients wait for the one all-reduce across nodes
                 parts.append({"gradients": self._shard(role)})
-            parts.append(
-                {"optimizer": self._moments(role) if plan.optimizer_state == "card" else 2 * self._piece(role)}
-            )
+            state = self._moments(role) if plan.optimizer_state == "card" else 2 * self._piece(role)
+            parts.append({"optimizer": state})
         if setup.samples:
             parts.append({"buffers": self.decoding()})  # the CUDA graphs'
         return _add(*parts)
@@ -219,9 +218,8 @@ class _Count:
         setup, shape = self._setup, self._setup.shapes["policy"]
         ranked = 24 * min(setup.config.rollout.top_k * TILE, shape.vocabulary)
         row = shape.vocabulary * (8 if self._compiled else 40) + ranked + 4 * shape.mlp_width * self._size
-        return self._plan.decode_batch * (
-            row + (0 if self._compiled else setup.longest * _kv_width(shape) * self._size)
-        )
+        keys = 0 if self._compiled else setup.longest * _kv_width(shape) * self._size  # the portable path gathers them
+        return self._plan.decode_batch * (row + keys)
 
 
 def _kv_width(shape: Architecture) -> int:

@@ -26,9 +26,8 @@ def learning_rate(config: OptimConfig, done: int, steps: int) -> float:
     if done < warmup:
         return config.lr * done / warmup
     gone = (done - warmup) / (steps - warmup)
-    return (
-        config.lr * {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}[config.schedule]
-    )
+    shares = {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
+    return config.lr * shares[config.schedule]
 
 
 class Optimizer:
@@ -96,11 +95,10 @@ class Optimizer:
         elif counters["skipped_in_a_row"] + 1 < _MOST_SKIPS_IN_A_ROW:
             counters.update(skipped=counters["skipped"] + 1, skipped_in_a_row=counters["skipped_in_a_row"] + 1)
         else:
+            hint = " The model's activations may also be too large for fp16." if self._plan.dtype == "float16" else ""
             raise SharedError(
-                f"The {self._role}'s gradient was not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row. "
-                f"Lower {'critic' if self._role == 'critic' else 'optim'}.lr, and check the starting weights for NaN."
-                + " The model's activations may also be too large for fp16."
-                * (self._plan.dtype == "float16")
+                f"The {self._role}'s gradient was not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row. Lower "
+                f"{'critic' if self._role == 'critic' else 'optim'}.lr, and check the starting weights for NaN.{hint}"
             )
         for parameter in self._parameters.values():
             parameter.grad = None

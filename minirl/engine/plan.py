@@ -12,6 +12,7 @@ from minirl.config import Config, Dtype, Gather, Kernels, Place, Reduce, Shardin
 from minirl.memory import GIB
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
+from minirl.rollout.sampler import Capacity
 
 ENOUGH_TOKENS = 16384  # a larger micro-batch is no faster
 # What a card holds outside torch's allocator.
@@ -39,6 +40,11 @@ class Plan:
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
+
+    @property
+    def capacity(self) -> Capacity:
+        """The sampler's."""
+        return Capacity(self.decode_batch, self.kv_pool_tokens, prefill_tokens=self.micro_batch_tokens)
 
     @property
     def scoring_tokens(self) -> int:

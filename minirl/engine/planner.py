@@ -49,9 +49,8 @@ def plan_to_sample(setup: Setup) -> Plan:
     lean = next(_candidates(setup, lean=True))
     lean = replace(lean, micro_batch_tokens=max(_MICRO_BATCH_TOKENS[setup.machine.device][2], setup.longest))
     for batch, pool in reversed(_sampler_sizes(setup)):
-        if (
-            needed := sampling_peak(setup, plan := replace(lean, decode_batch=batch, kv_pool_tokens=pool))
-        ) <= setup.available_bytes:
+        plan = replace(lean, decode_batch=batch, kv_pool_tokens=pool)
+        if (needed := sampling_peak(setup, plan)) <= setup.available_bytes:
             return plan
     raise UserError(
         f"Sampling needs {needed / GIB:.1f} GiB on each rank, and {setup.available_bytes / GIB:.1f} are free. "

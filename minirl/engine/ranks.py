@@ -7,10 +7,10 @@ healthy waiting never runs into a timeout, and stalls are left to the watchdog.
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, TypeVarTuple
 
 import torch
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from minirl.errors import SharedError, Stopped, UserError, differences
 from minirl.progress import progress
 
 _Value = TypeVar("_Value")
+_Arguments = TypeVarTuple("_Arguments")
 _PATIENCE = timedelta(days=1)
 
 
@@ -152,9 +153,14 @@ class Ranks:
                 raise outcome
         for rank, outcome in enumerate(outcomes):
             if outcome:
-                raise SharedError(
-                    f"On rank {rank}: {outcome}" if rank and not isinstance(outcome, SharedError) else str(outcome)
-                )
+                where = f"On rank {rank}: " if rank and not isinstance(outcome, SharedError) else ""
+                raise SharedError(f"{where}{outcome}")
+
+    def on_first(self, work: Callable[[*_Arguments], object], *arguments: *_Arguments) -> None:
+        """The first rank does the work. The others wait for it here, and share its errors."""
+        with self.together():
+            if self.is_first:
+                work(*arguments)
 
     def stop_if_asked(self) -> None:
         with self.together():

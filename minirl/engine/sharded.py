@@ -26,7 +26,7 @@ from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_blocks
 from minirl.model.folder import Weights
 from minirl.model.head import Softmax
-from minirl.model.transformer import new_scalar_head, on_meta
+from minirl.model.transformer import LanguageModel, ScalarModel, new_scalar_head, on_meta
 from minirl.progress import progress
 
 
@@ -80,11 +80,7 @@ class ShardedModel:
 
     def run(self, batch: MicroBatch) -> tuple[Tensor, ...]:
         """The head's outputs, [N] each. Call it once for each micro-batch that `follow` yields."""
-        attention = PackedAttention(batch.groups, batch.tokens.device)
-        forward = self.shape.flops(len(batch.tokens), len(batch.rows), attention.keys_seen)
-        clock.counts["flops"] += forward * (3 if torch.is_grad_enabled() else 1)
-        inputs = batch.tokens, batch.positions, attention, batch.rows
-        return self.module(*inputs) if self.shape.scalar else self.module(*inputs, batch.targets, self.softmax)
+        return forward(self.module, batch, self.softmax)
 
     def follow(self, schedule: Schedule) -> Iterator[int]:
         """Yield each micro-batch's number, with FSDP2 set to communicate as the schedule says."""
@@ -132,6 +128,14 @@ class ShardedModel:
             self._released.reclaim()
             for parameter, kept in zip(self.module.parameters(), self._on_host, strict=True):
                 local(parameter).copy_(kept, non_blocking=True)
+
+
+def forward(module: LanguageModel | ScalarModel, batch: MicroBatch, softmax: Softmax) -> tuple[Tensor, ...]:
+    attention = PackedAttention(batch.groups, batch.tokens.device)
+    flops = module.model.shape.flops(len(batch.tokens), len(batch.rows), attention.keys_seen)
+    clock.counts["flops"] += flops * (3 if torch.is_grad_enabled() else 1)
+    inputs = batch.tokens, batch.positions, attention, batch.rows
+    return module(*inputs) if isinstance(module, ScalarModel) else module(*inputs, batch.targets, softmax)
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ def _sampling(setup: Setup, plan: Plan) -> float:
 
 def _arithmetic(setup: Setup, plan: Plan, work: Pass) -> float:
     shape, parameters = setup.shapes[work.role], setup.sizes(work.role).whole
-    forward = 2 * parameters + 2 * shape.blocks * shape.heads * shape.head_width * setup.longest  # FLOPs for a token
+    forward = shape.flops(1, 1, keys_seen=setup.longest / 2)  # for a token
     forwards = 3 + min(plan.activation_checkpointing / shape.blocks, 1) if work.learns else 1
     # Bytes that a parameter moves within the card in a micro-batch: to gather it, and to add up its gradient.
     moved = 6 * (plan.gather == "block") * (1 + work.learns) + work.learns * (10 if plan.reduce == "update" else 20)

@@ -10,11 +10,12 @@ import json
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
+from dataclasses import replace
 from typing import Any, Literal, get_args, get_origin
 
 from minirl.errors import UserError
-from minirl.functions.loading import Function
+from minirl.functions.loading import Function, is_async, signature_of
 from minirl.text import as_text, from_json
 
 MOST_CALLS = 16  # in a turn
@@ -29,6 +30,9 @@ class ToolUse:
             raise UserError("environment.tools: two tools have the same name.")
         self._functions = dict(zip(names, functions, strict=True))
         self.schemas = {name: describe(name, function) for name, function in self._functions.items()}
+        self.function = self.answer if any(map(is_async, functions)) else _without_loop(self.answer)
+        usual = signature_of("environment.tools", self.answer)
+        self.signature = replace(usual, is_async=all(map(is_async, functions)), tools=list(self.schemas.values()))
 
     async def answer(self, completion: str) -> list[dict[str, str]]:
         calls = completion.split("</think>", 1)[-1].split("<tool_call>")[1:]
@@ -59,10 +63,23 @@ class ToolUse:
         arguments = {key: as_text(x) if known[key].get("type") == "string" else x for key, x in arguments.items()}
         for key, value in arguments.items():
             if not _fits(value, known[key]):
-                raise UserError(
-                    f"{key} must be {json.dumps({k: v for k, v in known[key].items() if k != 'description'})}."
-                )
+                wanted = {part: value for part, value in known[key].items() if part != "description"}
+                raise UserError(f"{key} must be {json.dumps(wanted)}.")
         return arguments
+
+
+def _without_loop(function: Function) -> Function:
+    """For a coroutine that never waits. Outside any event loop, the tools that it calls may start their own."""
+
+    def run(**arguments: Any) -> Any:
+        coroutine: Coroutine[Any, None, Any] = function(**arguments)
+        try:
+            coroutine.send(None)
+        except StopIteration as end:
+            return end.value
+        raise TypeError("A tool that is awaited has to be declared with async def.")
+
+    return run
 
 
 def describe(name: str, function: Function) -> Schema:
@@ -109,9 +126,8 @@ def _schema(hint: Any) -> Schema | None:
         return union | ({"nullable": True} if type(None) in options else {})
     if origin not in _TYPES:
         return None
-    return {"type": _TYPES[origin]} | (
-        {"items" if origin is list else "additionalProperties": schemas[-1]} if schemas else {}
-    )
+    contents = {"items" if origin is list else "additionalProperties": schemas[-1]} if schemas else {}
+    return {"type": _TYPES[origin]} | contents
 
 
 def _fits(value: Any, schema: Schema) -> bool:

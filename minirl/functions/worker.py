@@ -10,13 +10,12 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Coroutine
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
 from minirl.errors import UserError
-from minirl.functions.loading import Function, is_async, load_all, signature_of
+from minirl.functions.loading import load_all, signature_of
 from minirl.functions.results import Failure, Log, as_list, as_reply
 from minirl.functions.tools import ToolUse
 
@@ -77,12 +76,7 @@ class _Server:
         self._functions = load_all(program.setting, program.specs)
         if program.setting == "environment.tools":
             tools = ToolUse([spec.rpartition(":")[2] for spec in program.specs], self._functions)
-            awaits = any(map(is_async, self._functions))
-            usual = signature_of(program.setting, tools.answer)
-            self.signatures = [
-                replace(usual, is_async=all(map(is_async, self._functions)), tools=list(tools.schemas.values()))
-            ]
-            self._functions = [tools.answer if awaits else _without_loop(tools.answer)]
+            self._functions, self.signatures = [tools.function], [tools.signature]
         else:
             self.signatures = list(map(signature_of, program.specs, self._functions))
 
@@ -100,9 +94,8 @@ class _Server:
         log = Log()
         try:
             result = self._start(call, log)
-            return self._plain(
-                call, log, self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
-            )
+            result = self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+            return self._plain(call, log, result)
         except BaseException as error:  # sys.exit() in a function is a failure like any other
             return _failure(error)
 
@@ -138,20 +131,6 @@ class _Server:
             return log.scores(as_list(spec, result, call.episodes) if signature.takes_batch else [result])
         except UserError as error:
             return error
-
-
-def _without_loop(function: Function) -> Function:
-    """For a coroutine that never waits. Outside any event loop, the tools that it calls may start their own."""
-
-    def run(**arguments: Any) -> Any:
-        coroutine: Coroutine[Any, None, Any] = function(**arguments)
-        try:
-            coroutine.send(None)
-        except StopIteration as end:
-            return end.value
-        raise TypeError("A tool that is awaited has to be declared with async def.")
-
-    return run
 
 
 def _failure(error: BaseException) -> Failure:

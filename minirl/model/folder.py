@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minirl.errors import UserError, without_tokens
+from minirl.errors import UserError, hub_errors
 from minirl.files import bytes_under, flush_to_disk, read_json
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
@@ -57,12 +57,9 @@ def locate(setting: str, path: str, files: Sequence[str], show_progress: bool) -
     is_long = files == WEIGHT_FILES and not any(cache.glob("snapshots/*/model*.safetensors"))
     if constants.HF_HUB_DISABLE_PROGRESS_BARS is None:  # or else the user has chosen
         (enable_progress_bars if show_progress and is_long else disable_progress_bars)()
-    try:
-        with progress.shown_by(lambda: bytes_under(cache)):
-            return Path(snapshot_download(name, revision=revision or None, allow_patterns=list(files)))
-    except Exception as error:  # the hub's client passes on its HTTP library's errors, which share no base
-        reason = without_tokens(error)
-        raise UserError(f"{setting}: {path} is not a folder, and the hub did not give it. {reason}") from None
+    problem = f"{setting}: {path} is not a folder, and the hub did not give it."
+    with hub_errors(problem), progress.shown_by(lambda: bytes_under(cache)):
+        return Path(snapshot_download(name, revision=revision or None, allow_patterns=list(files)))
 
 
 class Weights:

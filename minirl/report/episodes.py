@@ -95,11 +95,9 @@ def sample_line(episode: Episode, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _brief(text: str) -> str:
     """On one line, and of a long text its two ends."""
-    return (
-        repr(text)
-        if len(text) <= 2 * _SHOWN_CHARACTERS
-        else f"{text[:_SHOWN_CHARACTERS]!r} ... {text[-_SHOWN_CHARACTERS:]!r}"
-    )
+    if len(text) <= 2 * _SHOWN_CHARACTERS:
+        return repr(text)
+    return f"{text[:_SHOWN_CHARACTERS]!r} ... {text[-_SHOWN_CHARACTERS:]!r}"
 
 
 def _summarise(episodes: Sequence[Episode]) -> Metrics:

@@ -1,5 +1,6 @@
-"""Signs that an RL run is going wrong, each with the setting to change."""
+"""Signs that a run is going wrong, each with the setting to change."""
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,14 @@ from typing import Any
 _STEPS = 5  # a sign has to hold for the mean of so many
 _COLLAPSE = 0.1  # of the highest entropy so far
 _DRIFT = 0.05  # in nats. Rounding to bf16 gives less
+
+
+def gradient_notes(metrics: Mapping[str, Any]) -> Iterator[str]:
+    for name, whose in (("grad_norm", "The"), ("critic_grad_norm", "The critic's")):
+        if not math.isfinite(metrics.get(name) or 0):
+            yield f"{whose} gradient was not finite, so all ranks skipped an update."
+    if metrics.get("grad_norm") == 0 and metrics.get("flat_fraction", 1) < 1:
+        yield "Nothing to learn from: the gradient is 0. Does loss.truncated drop every episode?"
 
 
 class Health:
@@ -40,10 +49,7 @@ class Health:
             remedy = "If the task is not yet learned, lower optim.lr, or set loss.entropy_coef or loss.kl_coef"
             yield "entropy", f"entropy was {entropy:.3f}, down from {self._highest_entropy:.3f}. {remedy}."
         if (gap := self._mean("logprob_gap")) > _DRIFT:
-            carried = self._mean("staleness") > 0
-            remedy = (
-                "Lower rollout.max_staleness or optim.lr"
-                if carried
-                else 'Try system.dtype = "float16", which rounds less'
-            )
+            remedy = 'Try system.dtype = "float16", which rounds less'
+            if self._mean("staleness"):
+                remedy = "Lower rollout.max_staleness or optim.lr"
             yield "drift", f"the sampler's log-probabilities were {gap:.3f} from the trainer's. {remedy}."

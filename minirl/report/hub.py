@@ -1,7 +1,7 @@
 """The exported model's upload. The token is huggingface_hub's affair, and no setting holds it."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from huggingface_hub import HfApi, ModelCardData, get_token
 
 from minirl.config import Config
 from minirl.data.tables import is_hub_name
-from minirl.errors import UserError, without_tokens
+from minirl.errors import UserError, hub_errors
 from minirl.progress import for_up_to, progress
 from minirl.report.console import say
 from minirl.report.run_folder import RunFolder
@@ -21,14 +21,15 @@ def prepare_upload(config: Config) -> None:
     """Makes the repository, which is the only sure proof that the token may."""
     if not get_token():
         raise UserError("run.hub_repo needs a token. Run `hf auth login`, or set HF_TOKEN.")
-    with _hub(f"run.hub_repo: cannot write to {config.run.hub_repo}", _ANSWER_SECONDS):
+    problem = f"run.hub_repo: cannot write to {config.run.hub_repo}."
+    with hub_errors(problem), progress.shown_by(for_up_to(_ANSWER_SECONDS)):
         api = HfApi()
         api.auth_check(_create(api, config), write=True)
 
 
 def upload(config: Config, run: RunFolder) -> None:
     problem = f"The model is safe in {run.model}, but its upload failed. The same command tries again."
-    with _hub(problem, _UPLOAD_SECONDS):
+    with hub_errors(problem), progress.shown_by(for_up_to(_UPLOAD_SECONDS)):
         (run.model / "README.md").write_text(_card(config, run.last_metrics()), encoding="utf-8")
         name = _create(api := HfApi(), config)
         api.upload_folder(repo_id=name, folder_path=run.model, commit_message="Train with minirl")
@@ -42,9 +43,7 @@ def _create(api: HfApi, config: Config) -> str:
 def _card(config: Config, metrics: Mapping[str, Any]) -> str:
     """It names what came from the hub, and no local path."""
     base = config.model.path.partition("@")[0] if not Path(config.model.path).is_absolute() else None
-    datasets = sorted(
-        {source.partition(":")[0].partition("@")[0] for source in config.data.train if is_hub_name(source)}
-    )
+    datasets = sorted({re.split("[:@]", source)[0] for source in config.data.train if is_hub_name(source)})
     data = ModelCardData(
         base_model=base, datasets=datasets or None, library_name="transformers", tags=["minirl", config.algorithm]
     )
@@ -54,12 +53,3 @@ def _card(config: Config, metrics: Mapping[str, Any]) -> str:
         f"Trained from {base or 'a local model'} with minirl, by `{config.algorithm}` up to step {config.run.steps}, "
         f"with a learning rate of {config.optim.lr:g}.\n" + "\nOn held-out rows:\n\n" * bool(results) + "".join(results)
     )
-
-
-@contextlib.contextmanager
-def _hub(problem: str, seconds: float) -> Iterator[None]:
-    try:
-        with progress.shown_by(for_up_to(seconds)):
-            yield
-    except Exception as error:  # the client passes on its HTTP library's errors, which share no base
-        raise UserError(f"{problem}\n{without_tokens(error)}") from None

@@ -1,7 +1,5 @@
 """The lines with which a run opens: what it is about to do, and which settings will not do what one might think."""
 
-from collections.abc import Iterator
-
 from minirl.algorithms import ALGORITHMS, defaults, model_settings, unused_settings
 from minirl.checks import doubts
 from minirl.config import flatten
@@ -32,12 +30,13 @@ def introduction(
     run = "a trial on made-up rows, which saves nothing" if trial else config.run.dir
     notes = [note if train.is_whole else f"in a sample of the rows, {note}" for note in train.notes]
     notes += [f"of those held out, {note}" for note in held_out.notes]
+    choices = [f"{name} = {value}" for name, value in plans.chosen(setup, plan).items()]
     lines = [
         f"method  {config.algorithm}{departures}",
         *(f"model   {model}" for model in models),
         "; ".join([f"data    {len(train)} {train.noun}, and {len(held_out)} held out", *notes]),
         f"ranks   {setup.machine.ranks} on {setup.machine.device}, each with {plans.peak(setup, plan)}",
-        "system  " + ",\n        ".join(_in_lines(plans.choices(setup, plan))),
+        "system  " + ",\n        ".join(", ".join(choices[n : n + 4]) for n in range(0, len(choices), 4)),
         f"run     {run}" + ("" if resumed_at is None else f", resuming from step {resumed_at}"),
     ]
     if setup.samples and config.rollout.extra_groups and config.rollout.prompts_per_step < setup.machine.ranks:
@@ -45,7 +44,3 @@ def introduction(
     if ignored := [name for name in changed if name in unused and not name.startswith("system.")]:
         warnings = [*warnings, f"these settings have no effect on this run: {', '.join(ignored)}."]
     return "\n".join([*lines, *(f"warning: {warning}" for warning in [*warnings, *doubts(config)])])
-
-
-def _in_lines(choices: list[str]) -> Iterator[str]:
-    return (", ".join(choices[first : first + 4]) for first in range(0, len(choices), 4))

@@ -1,51 +1,18 @@
-"""A plan for people to read, and as JSON: what `minirl plan` prints, and what a refused or failed run shows."""
+"""A plan for people to read: as a run opens, is refused or runs out of memory, and in `minirl plan`."""
 
-from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from minirl.algorithms import unused_settings
-from minirl.engine import planner, timing
+from minirl.engine import planner
 from minirl.engine.footprint import ITEMS, footprint
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.remedies import remedies
 from minirl.memory import GIB, usage
 from minirl.progress import progress
 from minirl.report.console import table
-
-
-def whole(setup: Setup, plan: Plan) -> str:
-    rows = [[*key, count, f"{size / GIB:,.2f}"] for key, (count, size) in _traffic(setup, plan).items()]
-    traffic = table([["phase", "collective", "count", "GiB"], *rows]) if rows else "None, on one rank."
-    heading = "The gather schedule for a step in which the mean completion has half the maximum length"
-    schedule = f"{heading if setup.samples else 'The gather schedule for a step'}\n{traffic}"
-    return "\n\n".join([_memory(setup, plan), schedule, verdict(setup, plan)])
-
-
-def as_json(setup: Setup, plan: Plan) -> dict[str, Any]:
-    needs, fits = footprint(setup, plan), planner.fits(setup, plan)
-    return {
-        "fits": fits,
-        "peak_gib": needs.peak / GIB,
-        "available_gib": setup.available_bytes / GIB,
-        "host_gib": sum(needs.host.values()) * setup.machine.ranks_per_node / GIB,
-        "phases": {
-            phase: {item: sizes[item] / GIB for item in ITEMS if sizes.get(item)}
-            for phase, sizes in needs.phases.items()
-        },
-        "system": _settings(setup, plan),
-        "traffic": [
-            {"phase": phase, "collective": kind, "count": count, "bytes": size}
-            for (phase, kind), (count, size) in _traffic(setup, plan).items()
-        ],
-        "remedies": [] if fits else remedies(setup),
-    }
-
-
-def choices(setup: Setup, plan: Plan) -> list[str]:
-    return [f"{name} = {value}" for name, value in _settings(setup, plan).items()]
 
 
 def peak(setup: Setup, plan: Plan) -> str:
@@ -72,7 +39,7 @@ def verdict(setup: Setup, plan: Plan) -> str:
 
 
 def refusal(setup: Setup, plan: Plan) -> str:
-    return f"This run needs more memory than there is.\n\n{_memory(setup, plan)}\n\n{verdict(setup, plan)}"
+    return f"This run needs more memory than there is.\n\n{memory_table(setup, plan)}\n\n{verdict(setup, plan)}"
 
 
 def out_of_memory(setup: Setup, plan: Plan, device: torch.device) -> str:
@@ -84,19 +51,19 @@ def out_of_memory(setup: Setup, plan: Plan, device: torch.device) -> str:
             f"processes {(total - free - reserved) / GIB:.1f}"
         )
     return (
-        f"\n{_memory(setup, plan)}\n\nPlanned: {peak(setup, plan)}.\nActual: memory ran out in {progress.phase}, "
+        f"\n{memory_table(setup, plan)}\n\nPlanned: {peak(setup, plan)}.\nActual: memory ran out in {progress.phase}, "
         f"with {actual}.\nA lower --system.memory-limit-gib makes a leaner plan."
     )
 
 
-def _memory(setup: Setup, plan: Plan) -> str:
+def memory_table(setup: Setup, plan: Plan) -> str:
     needs, per_node = footprint(setup, plan), setup.machine.ranks_per_node
     columns = list(needs.phases.values())
     rows = {item: [sizes.get(item, 0) for sizes in columns] for item in ITEMS}
     rows["total"] = [sum(sizes.values()) for sizes in columns]
     cells = [[item, *(f"{n / GIB:6.2f}" if n else "     -" for n in row)] for item, row in rows.items() if any(row)]
     host = ", ".join(f"{item} {size * per_node / GIB:.1f}" for item, size in needs.host.items() if size)
-    settings = [[f"  {name}", value] for name, value in _settings(setup, plan).items()]
+    settings = [[f"  {name}", value] for name, value in chosen(setup, plan).items()]
     return (
         f"GiB on each of {setup.machine.ranks} ranks, with sequences of {setup.longest} tokens\n"
         f"{table([['', *needs.phases], *cells])}\n\n"
@@ -105,16 +72,7 @@ def _memory(setup: Setup, plan: Plan) -> str:
     )
 
 
-def _settings(setup: Setup, plan: Plan) -> dict[str, Any]:
+def chosen(setup: Setup, plan: Plan) -> dict[str, Any]:
+    """The `system` settings that have an effect on the run."""
     unused = unused_settings(setup.config)
     return {name: value for name, value in asdict(plan).items() if f"system.{name}" not in unused}
-
-
-def _traffic(setup: Setup, plan: Plan) -> dict[tuple[str, str], tuple[int, int]]:
-    """The count and the bytes, by phase and collective."""
-    counts: Counter[tuple[str, str]] = Counter()
-    sizes = counts.copy()
-    for row, count in timing.traffic(setup, plan):
-        counts[row.phase, row.kind] += count
-        sizes[row.phase, row.kind] += count * (row.bytes or 0)
-    return {key: (counts[key], sizes[key]) for key in counts}

@@ -31,9 +31,8 @@ def draw(run_dirs: Sequence[Path]) -> Any:
     figures = import_extra("matplotlib.figure", "plot", "Plotting")
     paths = list(dict.fromkeys(path.resolve() for path in run_dirs))
     common = os.path.commonpath([path.parent for path in paths])
-    runs = {
-        str(path.relative_to(common)).replace("$", r"\$"): _read(path) for path in paths
-    }  # `$` would open a formula
+    names = [str(path.relative_to(common)).replace("$", r"\$") for path in paths]  # `$` would open a formula
+    runs = dict(zip(names, map(_read, paths), strict=True))
     known = {name for lines in runs.values() for line in lines for name in line if line[name] is not None}
     shown = [name for name in _PANELS if name in known]
 

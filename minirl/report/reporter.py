@@ -2,20 +2,36 @@
 
 import contextlib
 import importlib.util
-import math
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 from minirl.config import Config
 from minirl.progress import computing, progress
-from minirl.report.console import say, step_line
-from minirl.report.health import Health
+from minirl.report.console import say
+from minirl.report.health import Health, gradient_notes
 from minirl.report.loggers import Logger
 from minirl.report.plot import plot
 from minirl.report.run_folder import RunFolder
 
 Metrics = dict[str, Any]
+# The metrics on a step's line, with their labels and formats.
+_SHOWN = {
+    "reward": "reward {:.3f}",
+    "loss": "loss {:+.4f}",
+    "accuracy": "accuracy {:.3f}",
+    "value_loss": "value loss {:.4f}",
+    "kl": "kl {:.4f}",
+    "teacher_kl": "teacher kl {:.4f}",
+    "entropy": "entropy {:.3f}",
+    "grad_norm": "grad {:.3g}",
+    "completion_length": "length {:.1f}",
+    "seconds": "{:.1f} s",
+    "eval_reward": "eval reward {:.3f}",
+    "eval_teacher_kl": "eval teacher kl {:.4f}",
+    "eval_loss": "eval loss {:.4f}",
+    "eval_accuracy": "eval accuracy {:.3f}",
+}
 
 
 class Reporter:
@@ -50,11 +66,7 @@ class Reporter:
             logger.log(metrics)
         if metrics["step"] == self._steps:
             self.folder.flush()
-        say(step_line(metrics["step"], self._steps, metrics))
-        for name, whose in (("grad_norm", "The"), ("critic_grad_norm", "The critic's")):
-            if not math.isfinite(metrics.get(name) or 0):
-                notes.append(f"{whose} gradient was not finite, so all ranks skipped an update.")
-        if metrics.get("grad_norm") == 0 and metrics.get("flat_fraction", 1) < 1:
-            notes.append("Nothing to learn from: the gradient is 0. Does loss.truncated drop every episode?")
-        for note in notes + self._health.warnings(metrics):
+        parts = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        say("  ".join([f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}", *parts]))
+        for note in [*notes, *gradient_notes(metrics), *self._health.warnings(metrics)]:
             say(textwrap.indent(note, "  "))

@@ -41,20 +41,22 @@ def describe_tools(config: EnvironmentConfig) -> Tools:
 
 
 class Environment:
-    def __init__(self, config: Config, tokenizer: Tokenizer, arguments: Arguments, first: Prompt) -> None:
-        """Starts the workers, and tries the chat template on the `first` prompt."""
+    def __init__(self, config: Config, tokenizer: Tokenizer, arguments: Arguments) -> None:
+        """Starts the workers."""
         self._config, self._max_new_tokens = config.environment, config.rollout.max_new_tokens
         self._tokenizer, self._arguments = tokenizer, arguments
         self._workers = _start(self._config, self._config.workers)
         [self._signature] = self._workers.signatures
         self._pending: dict[Future[Reply | Failure], Episode] = {}
         self._answered: queue.SimpleQueue[Future[Reply | Failure]] = queue.SimpleQueue()
-        try:
-            self._check(first)
-            self.warnings = arguments.check(self._config.function, self._signature)
-        except BaseException:
-            self.close()
-            raise
+
+    def check(self, first: Prompt) -> list[str]:
+        """The function against the data, and the chat template on the `first` prompt. Gives warnings."""
+        if self._signature.takes_batch:
+            raise UserError(f"environment.function: {self._config.function} needs a parameter `completion`.")
+        if self._config.tools:
+            self._check_template(first)
+        return self._arguments.check(self._config.function, self._signature)
 
     def close(self) -> None:
         self._workers.close()
@@ -81,9 +83,8 @@ class Environment:
                 episode.scores.setdefault(ENVIRONMENT, 0.0)
             if episode.finish == "stop":
                 episode.finish = None
-                future = self._workers.submit(
-                    Call(0, self._arguments.of(self._signature, [episode], prompts[episode.group]))
-                )
+                call = Call(0, self._arguments.of(self._signature, [episode], prompts[episode.group]))
+                future = self._workers.submit(call)
                 self._pending[future] = episode
                 future.add_done_callback(self._answered.put)
         return [episode for episode in episodes if episode.finish]
@@ -123,11 +124,7 @@ class Environment:
             episode.completion_ids += ids
             episode.sampled += [False] * len(ids)
 
-    def _check(self, first: Prompt) -> None:
-        if self._signature.takes_batch:
-            raise UserError(f"environment.function: {self._config.function} needs a parameter `completion`.")
-        if not self._config.tools:
-            return
+    def _check_template(self, first: Prompt) -> None:
         remedy = "Choose a model that was made for tools, or give its template as data.template."
         prompt = self._tokenizer.render(first.messages)
         for name in (tool["function"]["name"] for tool in self._signature.tools):

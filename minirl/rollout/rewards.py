@@ -32,19 +32,17 @@ class _Pending(NamedTuple):
 
 class Rewards:
     def __init__(self, config: RewardConfig, arguments: Arguments, model: RewardModel | None = None) -> None:
-        """Starts the workers, and checks that every data set has the columns that the functions need."""
+        """Starts the workers."""
         self.specs, self.model, self._arguments = config.functions, model, arguments
         self.names, self._weights = _short_names(self.specs), config.weights or [1.0] * len(self.specs)
         program = Program("reward.functions", self.specs, config.timeout_seconds)
         self._workers = Workers(program, config.workers if self.specs else 0, config.concurrency)
         self.signatures = self._workers.signatures
-        try:
-            checks = map(arguments.check, self.specs, self.signatures)
-            self.warnings = [warning for warnings in checks for warning in warnings]
-            self.warnings += doubts_about_math(arguments.answers()) if "math" in self.specs else []
-        except BaseException:
-            self.close()
-            raise
+
+    def check(self) -> list[str]:
+        """That every data set has the columns that the functions need. Gives warnings."""
+        warnings = [each for found in map(self._arguments.check, self.specs, self.signatures) for each in found]
+        return [*warnings, *(doubts_about_math(self._arguments.answers()) if "math" in self.specs else [])]
 
     def close(self) -> None:
         self._workers.close()

@@ -22,9 +22,8 @@ from minirl.model.head import Softmax
 from minirl.progress import progress
 from minirl.rollout.kv_pool import LEAST_HEADROOM, Completion, Extent, KVPool, slots_wanted
 from minirl.rollout.picking import Picker
-from minirl.rollout.runner import Cursor, Prefix, Runner
+from minirl.rollout.runner import MOST_STEPS, Cursor, Prefix, Runner
 
-_TOKENS_BETWEEN_LOOKS = 4
 _HEADROOM_TO_JOIN = 2 * LEAST_HEADROOM  # or a sequence that has just given way would come straight back
 _Running = dict[Completion, Episode]  # oldest first
 _Queued = tuple[list[Completion], Callable[[], Tensor]]
@@ -50,7 +49,7 @@ class Sampler:
         self._max_new_tokens, self._end_ids, self._capacity = config.max_new_tokens, set(end_ids), capacity
         self._shape, self._pool = shape, KVPool(shape, capacity.pool_tokens, dtype, softmax.unknown.device)
         self._runner = Runner(shape, self._pool, Picker(config, softmax), capacity.batch)
-        self._stride, self._looks_behind = (_TOKENS_BETWEEN_LOOKS, 1) if self._runner.uses_graphs else (1, 0)
+        self._stride, self._looks_behind = (MOST_STEPS, 1) if self._runner.uses_graphs else (1, 0)
         self._waiting: deque[list[Episode]] = deque()
         self._running: _Running = {}
         self._queued: deque[_Queued] = deque()  # decode steps whose results the host has yet to look at

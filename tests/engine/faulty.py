@@ -92,7 +92,7 @@ def planted_long_tail():
     def slow(*arguments):
         time.sleep(1)
         results = decode(*arguments)
-        return lambda: results().index_fill(1, torch.tensor([0]), 9)
+        return lambda: results().index_fill(0, torch.tensor([0]), 9)
 
     Runner.decode = slow
 

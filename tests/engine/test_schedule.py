@@ -10,8 +10,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from minirl import launch
 from minirl import recipe as recipes
-from minirl import rl
 from minirl.engine import learner
 from minirl.engine.ranks import Ranks
 from minirl.rollout.sampler import Sampler
@@ -78,7 +78,7 @@ def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather
         --system.activation-checkpointing 1
         --system.gather {gather} --system.reduce {reduce}"""
     with wire:
-        rl.train(recipes.parse(flags.split()), ranks)
+        launch.run_loop(recipes.parse(flags.split()), ranks)
 
     blocks, passes = tiny.shape_of(folder).blocks, sum(micro_batches[::2])
     assert micro_batches[::2] == micro_batches[1::2]  # the reference's, and the update's

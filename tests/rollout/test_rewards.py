@@ -45,6 +45,7 @@ def start(tmp_path, folder):
         started.append(
             Rewards(config, Arguments(Config(reward=config), Tokenizer(folder), [[prompt.row for prompt in prompts]]))
         )
+        started[-1].warnings = started[-1].check()
         return started[-1]
 
     yield start

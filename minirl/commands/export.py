@@ -1,0 +1,40 @@
+"""`minirl export`: a checkpoint as a Hugging Face folder, one file's worth of tensors at a time."""
+
+from pathlib import Path
+
+import torch
+
+from minirl.data.tokenizer import Tokenizer
+from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
+from minirl.engine.tensor_files import read_into
+from minirl.errors import UserError
+from minirl.model.architecture import Architecture
+from minirl.model.folder import Description, FolderWriter
+from minirl.model.transformer import on_meta
+
+
+def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype_name: str) -> Path:
+    """In one process, on the CPU. A checkpoint holds its own config and tokenizer, so nothing else is read."""
+    folder = CheckpointFolder(run_dir / "checkpoints")
+    if not (steps := folder.steps()):
+        raise UserError(f"There is no checkpoint in {folder.path}.")
+    chosen = {"last": steps, "best": folder.best_first()}[step] if isinstance(step, str) else [step]
+    if not chosen or chosen[0] not in steps:
+        wanted = "that was evaluated" if step == "best" else f"of step {step}"
+        raise UserError(f"{folder.path} has no checkpoint {wanted}. Its steps are {sorted(steps)}.")
+    checkpoint, output = folder.of(chosen[0]), output or run_dir / f"model-step-{chosen[0]}"
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} already exists. Give another --output.")
+
+    manifest = Manifest.read(checkpoint)
+    manifest.verify(checkpoint, manifest.files)
+    dtype = getattr(torch, manifest.export_dtype if dtype_name == "auto" else dtype_name)
+    shapes = dict(on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
+    writer = FolderWriter(output.resolve(), shapes, Description(checkpoint, {}, Tokenizer(checkpoint).end_ids, dtype))
+    writer.begin()
+    for file, names in writer.files.items():
+        tensors = {name: torch.empty(shapes[name].shape, dtype=dtype) for name in names}
+        read_into({f"policy/weight/{name}": tensor for name, tensor in tensors.items()}, checkpoint)
+        writer.write(file, tensors)
+    writer.finish()
+    return output

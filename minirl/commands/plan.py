@@ -1,0 +1,63 @@
+"""`minirl plan`: whether a run fits on some cards, with which settings, and what it sends between them."""
+
+import json
+import sys
+from collections import Counter
+from typing import Any
+
+from minirl.config import Config
+from minirl.engine import planner, timing
+from minirl.engine.footprint import ITEMS, footprint
+from minirl.engine.plan import Machine, Plan, Setup
+from minirl.engine.remedies import remedies
+from minirl.memory import GIB
+from minirl.report import plans
+from minirl.report.console import say, table
+from minirl.starting_models import find_shapes
+
+
+def plan(config: Config, machine: Machine, as_json: bool) -> None:
+    """Exits with 1 if the run cannot fit."""
+    setup = Setup.at_the_limits(config, find_shapes(config, sys.stderr.isatty()), machine)
+    best = planner.make_plan(setup)
+    say(json.dumps(_as_json(setup, best)) if as_json else _as_text(setup, best))
+    if not planner.fits(setup, best):
+        sys.exit(1)
+
+
+def _as_text(setup: Setup, plan: Plan) -> str:
+    rows = [[*key, count, f"{size / GIB:,.2f}"] for key, (count, size) in _traffic(setup, plan).items()]
+    traffic = table([["phase", "collective", "count", "GiB"], *rows]) if rows else "None, on one rank."
+    heading = "The gather schedule for a step in which the mean completion has half the maximum length"
+    schedule = f"{heading if setup.samples else 'The gather schedule for a step'}\n{traffic}"
+    return "\n\n".join([plans.memory_table(setup, plan), schedule, plans.verdict(setup, plan)])
+
+
+def _as_json(setup: Setup, plan: Plan) -> dict[str, Any]:
+    needs, fits = footprint(setup, plan), planner.fits(setup, plan)
+    return {
+        "fits": fits,
+        "peak_gib": needs.peak / GIB,
+        "available_gib": setup.available_bytes / GIB,
+        "host_gib": sum(needs.host.values()) * setup.machine.ranks_per_node / GIB,
+        "phases": {
+            phase: {item: sizes[item] / GIB for item in ITEMS if sizes.get(item)}
+            for phase, sizes in needs.phases.items()
+        },
+        "system": plans.chosen(setup, plan),
+        "traffic": [
+            {"phase": phase, "collective": kind, "count": count, "bytes": size}
+            for (phase, kind), (count, size) in _traffic(setup, plan).items()
+        ],
+        "remedies": [] if fits else remedies(setup),
+    }
+
+
+def _traffic(setup: Setup, plan: Plan) -> dict[tuple[str, str], tuple[int, int]]:
+    """The count and the bytes, by phase and collective."""
+    counts: Counter[tuple[str, str]] = Counter()
+    sizes = counts.copy()
+    for row, count in timing.traffic(setup, plan):
+        counts[row.phase, row.kind] += count
+        sizes[row.phase, row.kind] += count * (row.bytes or 0)
+    return {key: (counts[key], sizes[key]) for key in counts}

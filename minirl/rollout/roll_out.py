@@ -1,0 +1,46 @@
+"""A rank's own part of a round: begin episodes, sample them, and have the user's functions answer and score them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from minirl.data.episode import Episode
+from minirl.data.prompts import Prompt
+from minirl.progress import progress
+from minirl.rollout.arguments import Arguments
+from minirl.rollout.environment import Environment
+from minirl.rollout.picking import episode_seed
+from minirl.rollout.rewards import Rewards
+from minirl.rollout.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Functions:
+    arguments: Arguments
+    rewards: Rewards
+    environment: Environment | None
+    warnings: list[str]
+
+
+def new_episodes(prompts: Mapping[int, Prompt], group_size: int, *stream: object) -> list[Episode]:
+    """A group for each prompt. With their numbers, `stream` decides their seeds."""
+    return [
+        Episode(group, episode_seed(*stream, group, member), prompt.ids)
+        for group, prompt in prompts.items()
+        for member in range(group_size)
+    ]
+
+
+def roll_out(
+    sampler: Sampler,
+    functions: Functions,
+    episodes: Sequence[Episode],
+    prompts: Mapping[int, Prompt],
+    enough: Callable[[], bool] = lambda: False,
+) -> None:
+    """Sample until there is `enough`, or all have ended, and score each episode as it ends."""
+    if functions.environment:
+        ending = functions.environment.converse(sampler, episodes, prompts, enough)
+    else:
+        ending = sampler.generate(episodes, enough)
+    unfinished = sum(not episode.finish for episode in episodes)
+    functions.rewards.score(episodes, progress.counted(ending, unfinished, "sampling"), prompts)
