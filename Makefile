@@ -4,14 +4,18 @@ RANKS ?= 1
 BIN := .venv/bin
 # One rank needs no torchrun, which by default kills a rank that takes over 30 seconds to save.
 TORCHRUN := $(BIN)/torchrun --standalone --shutdown-timeout 600 --nproc-per-node $(RANKS)
+# Python compiles the few modules that are used, which is a minute quicker than pip compiling all. It has to keep them.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --quiet --no-compile
 
 .PHONY: run test lint
 
 run: .venv/.run
 	$(if $(filter 1,$(RANKS)),$(BIN)/python,$(TORCHRUN)) train.py quickstart $(ARGS)
 
+# Three workers suit two cores, since the tests of stalls mostly wait.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,9 +24,9 @@ lint: .venv/.dev
 
 .venv/.run: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[plot]"
+	$(INSTALL) torch==2.13.0 --editable ".[plot]"
 	touch $@
 
 .venv/.dev: .venv/.run
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --editable ".[dev]"
 	touch $@

@@ -10,7 +10,7 @@ from workload import config_of
 from minirl import recipe
 from minirl.engine import planner, timing
 from minirl.engine.plan import Machine, Setup
-from minirl.starting_models import find_shapes
+from minirl.start.models import find_shapes
 
 PROMPTS_PER_CARD = 4
 COLUMNS = [

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from minirl import recipe, unsharded
+from minirl.base.errors import UserError
 from minirl.config import Config
 from minirl.data.episode import Episode
 from minirl.data.mixture import Rows
@@ -18,10 +19,9 @@ from minirl.data.tokenizer import Messages
 from minirl.engine import planner
 from minirl.engine.plan import ENOUGH_TOKENS, Setup
 from minirl.engine.ranks import Ranks
-from minirl.errors import UserError
 from minirl.model.compiling import portable_kernels
 from minirl.rollout.roll_out import new_episodes
-from minirl.starting_models import read_source
+from minirl.start.models import read_source
 
 
 def _device(device: torch.device | str | None) -> torch.device:
@@ -66,7 +66,7 @@ class Sampler:
         self._plan = planner.plan_to_sample(
             Setup(config, {"policy": self._source.shape}, machine, config.data.max_prompt_tokens)
         )
-        with unsharded.kernels_for(self._plan, self._device):
+        with self._plan.kernels(self._device):
             self._sampler = unsharded.load_sampler(self._source, config.rollout, self._plan, self._device)
 
     def sample(self, prompts: Sequence[str | Messages], *, seed: int = 0) -> list[Episode]:
@@ -77,7 +77,7 @@ class Sampler:
         settings = replace(self._config.data, long_prompts="refuse")
         prepared = Prompts(rows, self._source.tokenizer, settings, held_out=True).sample
         episodes = new_episodes(dict(enumerate(prepared)), self._config.rollout.group_size, seed)
-        with unsharded.kernels_for(self._plan, self._device), contextlib.ExitStack() as stack:
+        with self._plan.kernels(self._device), contextlib.ExitStack() as stack:
             stack.callback(self._sampler.stop)  # so that an interrupted call leaves nothing to the next
             list(self._sampler.generate(episodes))
         return episodes

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import tyro
 
 from minirl import launch, recipe
+from minirl.base.console import say
+from minirl.base.errors import SharedError, Stopped, UserError, suggest
 from minirl.config import Config, override
-from minirl.errors import SharedError, Stopped, UserError, suggest
-from minirl.report.console import say
 
 _USAGE = """\
 usage: minirl train [RECIPE] [--section.key VALUE ...]        train a model

@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from minirl.algorithms import Role
-from minirl.clock import clock
+from minirl.base.clock import clock
+from minirl.base.progress import computing, progress
 from minirl.data.episode import Episode, by_group
 from minirl.data.prompts import Prompt, Prompts
 from minirl.engine.learner import score
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import ShardedModel
-from minirl.job import Job
-from minirl.progress import computing, progress
 from minirl.rollout.quota import Quota
 from minirl.rollout.roll_out import new_episodes, roll_out
 from minirl.rollout.sampler import Sampler
+from minirl.start.job import Job
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from minirl import recipe
 from minirl.algorithms import is_supervised
+from minirl.base.errors import SharedError, Stopped, UserError
 from minirl.config import Config
 from minirl.engine.torchrun import Launcher
-from minirl.errors import SharedError, Stopped, UserError
 
 if TYPE_CHECKING:
     from minirl.engine.ranks import Ranks
@@ -27,7 +27,7 @@ def train(config: Config) -> Path:
 
 def run_loop(config: Config, ranks: "Ranks") -> None:
     from minirl import rl, supervised
-    from minirl.job import open_job
+    from minirl.start.job import open_job
 
     with open_job(config, ranks) as job:
         if job:
@@ -43,10 +43,10 @@ def as_a_rank(
     launcher = Launcher()
     with launcher.outlived_by_nothing():
         _import_torch()
+        from minirl.base.progress import computing, progress
         from minirl.engine.heartbeat import Heartbeat
         from minirl.engine.ranks import Ranks
         from minirl.engine.rendezvous import Rendezvous
-        from minirl.progress import computing, progress
         from minirl.report.bars import progress_bars
 
         rendezvous = Rendezvous.attend()

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from minirl import memory
 from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
-from minirl.clock import clock
+from minirl.base import memory
+from minirl.base.clock import clock
+from minirl.base.console import say
+from minirl.base.errors import SharedError, Stopped
+from minirl.base.progress import computing, progress
 from minirl.data.episode import Episode, by_group
 from minirl.engine.checkpoints import Checkpoints
 from minirl.engine.export import export
@@ -16,17 +19,14 @@ from minirl.engine.learner import Learner
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import ShardedModel
-from minirl.errors import SharedError, Stopped
-from minirl.job import Job
 from minirl.model.head import Softmax
-from minirl.progress import computing, progress
 from minirl.report import plans
-from minirl.report.console import say
 from minirl.report.hub import upload
 from minirl.report.reporter import Metrics, Reporter
 from minirl.report.speed import Speed
 from minirl.report.trace import traced
 from minirl.report.waste import largest_waste
+from minirl.start.job import Job
 
 _COLLECT_GARBAGE_EVERY = 100  # steps
 

@@ -1,26 +1,20 @@
 """Models that only sample or score, whole on one device: for `minirl eval`, and for the Python API."""
 
-import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from minirl.base.progress import progress
 from minirl.config import RolloutConfig
 from minirl.data.episode import Episode
 from minirl.data.packing import deal, pack
 from minirl.engine.plan import Plan
 from minirl.engine.sharded import forward
-from minirl.model.compiling import portable_kernels
 from minirl.model.head import Softmax
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta
-from minirl.progress import progress
 from minirl.rollout.sampler import Sampler
-from minirl.starting_models import Source
-
-
-def kernels_for(plan: Plan, device: torch.device) -> contextlib.AbstractContextManager[None]:
-    return portable_kernels() if plan.attention == "portable" and device.type == "cuda" else contextlib.nullcontext()
+from minirl.start.models import Source
 
 
 def load_sampler(source: Source, rollout: RolloutConfig, plan: Plan, device: torch.device) -> Sampler:

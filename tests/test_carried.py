@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
+from minirl.base.progress import progress
 from minirl.config import RolloutConfig
 from minirl.data.episode import Episode
-from minirl.progress import progress
 from minirl.rollout.quota import Quota
 from minirl.rollout.sampler import Sampler
 from tests import plain, tiny

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from minirl.engine.run_folder import RunFolder
 from minirl.model.folder import Weights
-from minirl.report.run_folder import RunFolder
 from tests import tiny
 from tests.jobs import torchrun
 

@@ -80,6 +80,8 @@ def test_the_scripts_settings_and_links_in_the_docs_exist():
     for path, text in PAGES.items():
         for script in re.findall(r"\b(?:bench|tests|configs|minirl)/[\w/-]+\.(?:py|toml)", text):
             assert (tiny.ROOT / script).exists(), (path, script)
+        for script in re.findall(r"`([\w/]+\.py)`", text) if path.stem in ("how-it-works", "fork-it") else []:
+            assert (tiny.ROOT / script).exists() or any(tiny.ROOT.glob(f"minirl/**/{script}")), (path, script)
         ours = re.sub(r"^(\|.*?\|).*", r"\1", text, flags=re.MULTILINE) if path.stem == "migrating" else text
         assert set(re.findall(rf"`((?:{sections})\.(?!py|path_|module|safet)\w+)", ours)) <= settings.keys(), path
         for target, anchor in re.findall(r"\]\(([\w/.-]*)(?:#([\w-]+))?\)", text):

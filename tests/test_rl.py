@@ -1,11 +1,13 @@
 """Whole runs on one rank."""
 
+import gc
 import json
 import shutil
 
 import pytest
 import torch
 
+from minirl.base.progress import progress
 from minirl.engine.sharded import ShardedModel
 from tests import plain, tiny
 
@@ -156,3 +158,20 @@ def test_several_non_finite_gradients_in_a_row_stop_the_run(train, monkeypatch, 
     with pytest.raises(SystemExit, match="1"):
         train("--run.steps", 10)
     assert "not finite in 3 updates in a row" in capsys.readouterr().err
+
+
+def test_old_garbage_is_collected_only_in_steps_that_all_ranks_know(train, monkeypatch, request):
+    def note(phase, info):
+        if (phase, info["generation"]) == ("start", 2) and progress.step and progress.phase != "finish":
+            steps.append(progress.step)
+
+    steps, usual = [], gc.get_threshold()
+    monkeypatch.setattr("minirl.run._COLLECT_GARBAGE_EVERY", 2)
+    request.addfinalizer(lambda: (gc.callbacks.remove(note), gc.set_threshold(*usual)))
+    gc.freeze()
+    gc.collect()  # with so few old objects, Python would look at them all the time
+    gc.set_threshold(100, 1, 1)
+    gc.callbacks.append(note)
+    train("--run.steps", 5)
+    assert steps == [2, 4]
+    assert gc.get_threshold() == (100, 1, 1)

@@ -12,20 +12,20 @@ from typing import Any
 import torch
 
 from minirl import unsharded
+from minirl.base.console import say
+from minirl.base.errors import UserError
+from minirl.base.files import disk_errors, unused_name
+from minirl.base.progress import computing, progress
 from minirl.config import Config, flatten, override
 from minirl.data.episode import Episode, by_group
 from minirl.engine import planner
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
-from minirl.errors import UserError
-from minirl.files import disk_errors, unused_name
-from minirl.inputs import read_held_out, start_functions
-from minirl.progress import computing, progress
-from minirl.report.console import say
+from minirl.engine.run_folder import json_line
 from minirl.report.episodes import sample_line
-from minirl.report.run_folder import json_line
 from minirl.rollout.roll_out import new_episodes, roll_out
-from minirl.starting_models import Source, find_sources
+from minirl.start.inputs import read_held_out, start_functions
+from minirl.start.models import Source, find_sources
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def evaluate(options: Options, config: Config, ranks: Ranks) -> None:
         episodes = new_episodes(prompts, options.samples, config.run.seed, "eval", 0)  # as a run's at step 0
         with ranks.together(phase_after="exchange"), torch.no_grad():
             plan, own = planner.plan_to_sample(setup), ranks.share(episodes)
-            stack.enter_context(unsharded.kernels_for(plan, ranks.device))
+            stack.enter_context(plan.kernels(ranks.device))
             with progress.shown_by(computing()):
                 sampler = unsharded.load_sampler(sources["policy"], rollout, plan, ranks.device)
             progress.enter("evaluation")

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
+from minirl.base.errors import UserError
 from minirl.data.tokenizer import Tokenizer
 from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.tensor_files import read_into
-from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.folder import Description, FolderWriter
 from minirl.model.transformer import on_meta

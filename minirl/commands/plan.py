@@ -5,15 +5,15 @@ import sys
 from collections import Counter
 from typing import Any
 
+from minirl.base.console import say, table
+from minirl.base.memory import GIB
 from minirl.config import Config
 from minirl.engine import planner, timing
 from minirl.engine.footprint import ITEMS, footprint
 from minirl.engine.plan import Machine, Plan, Setup
 from minirl.engine.remedies import remedies
-from minirl.memory import GIB
 from minirl.report import plans
-from minirl.report.console import say, table
-from minirl.starting_models import find_shapes
+from minirl.start.models import find_shapes
 
 
 def plan(config: Config, machine: Machine, as_json: bool) -> None:

@@ -8,15 +8,15 @@ from collections.abc import Iterator
 import numpy as np
 from tqdm import tqdm
 
+from minirl.base.console import say
 from minirl.config import Config
 from minirl.data.dataset import Tally
 from minirl.data.examples import Example, Examples
 from minirl.data.prompts import Prompt, Prompts
 from minirl.data.shapes import answer_in
 from minirl.data.tokenizer import Tokenizer
-from minirl.inputs import read_data, start_functions
-from minirl.report.console import say
-from minirl.starting_models import find_tokenizer
+from minirl.start.inputs import read_data, start_functions
+from minirl.start.models import find_tokenizer
 
 _OPEN, _CLOSE = "⟦", "⟧"
 

@@ -7,6 +7,8 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from minirl.base.console import say
+from minirl.base.errors import UserError
 from minirl.config import Config
 from minirl.data.episode import Episode
 from minirl.data.messages import messages_in, render, whole_characters, with_settings
@@ -15,11 +17,9 @@ from minirl.data.prompts import Prompt
 from minirl.data.rows import Row
 from minirl.data.shapes import PROMPT_COLUMNS, prompt_in
 from minirl.data.tokenizer import Tokenizer
-from minirl.errors import UserError
-from minirl.report.console import say
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.rewards import Rewards
-from minirl.starting_models import find_tokenizer
+from minirl.start.models import find_tokenizer
 
 _ROWS_AT_A_TIME = 1024
 _OWN_COLUMNS = ("completion", "completion_ids", "finish")

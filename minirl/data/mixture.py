@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from minirl.base.errors import UserError
+from minirl.base.text import pairs
 from minirl.config import DataConfig
 from minirl.data.rows import Row
 from minirl.data.tables import Table, open_tables
-from minirl.errors import UserError
-from minirl.text import pairs
 
 
 class Rows:

@@ -1,7 +1,7 @@
 """Episodes become micro-batches: dealt to ranks under a token budget, then packed with no padding.
 
-A group's prompt is packed once, all but its last token. Each episode then brings that token and its
-completion, all but the last. So every completion token is predicted from a row of its own episode.
+A group's prompt is packed once, all but its last token. Each episode then brings its own last prompt token and
+its completion, all but the last. So every completion token is predicted from a row of its own episode.
 """
 
 import itertools
@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minirl.base.memory import upload
 from minirl.data.episode import Episode, by_group, to_score
-from minirl.memory import upload
 
 KEYS_PER_TOKEN = 4  # each completion attends to the prompt again, so keys have a budget too
 # Work for a rank that has none, since it must still join every collective.
@@ -50,7 +50,7 @@ def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:
         following += prompt[1:]
         sampled += [False] * shared
         for episode in group:
-            tokens += [prompt[-1], *episode.completion_ids[:-1]]
+            tokens += [episode.prompt_ids[-1], *episode.completion_ids[:-1]]
             positions += range(shared, shared + len(episode.completion_ids))
             following += episode.completion_ids
             sampled += episode.sampled

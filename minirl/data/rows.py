@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from minirl.errors import UserError
-from minirl.text import as_text, from_json
+from minirl.base.errors import UserError
+from minirl.base.text import as_text, from_json
 
 
 @dataclass(frozen=True)

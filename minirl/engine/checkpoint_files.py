@@ -15,10 +15,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from minirl.base.errors import UserError
+from minirl.base.files import flush_to_disk, read_json, unused_name
+from minirl.base.progress import progress
 from minirl.data.episode import Episode
-from minirl.errors import UserError
-from minirl.files import flush_to_disk, read_json, unused_name
-from minirl.progress import progress
 
 FORMAT = 1
 _MANIFEST, _CARRIED = "manifest.json", "carried.json"

@@ -15,18 +15,18 @@ from typing import Any
 
 import torch
 
+from minirl.base.console import say
+from minirl.base.errors import SharedError
+from minirl.base.files import disk_errors, flush_to_disk
+from minirl.base.progress import progress
 from minirl.config import RunConfig
 from minirl.data.episode import Episode
 from minirl.engine import tensor_files
 from minirl.engine.checkpoint_files import CheckpointFolder, Damaged, Manifest, checksum, read_carried, write_carried
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
-from minirl.errors import SharedError
-from minirl.files import disk_errors, flush_to_disk
+from minirl.engine.run_folder import RunFolder
 from minirl.model.folder import Description
-from minirl.progress import progress
-from minirl.report.console import say
-from minirl.report.run_folder import RunFolder
 
 
 def newest_whole(folder: CheckpointFolder, ranks: Ranks) -> Manifest | None:

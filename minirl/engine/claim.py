@@ -5,10 +5,10 @@ import socket
 import time
 from collections.abc import Iterator
 
+from minirl.base.errors import UserError
+from minirl.base.progress import progress
 from minirl.engine.ranks import Ranks
-from minirl.errors import UserError
-from minirl.progress import progress
-from minirl.report.run_folder import RunFolder
+from minirl.engine.run_folder import RunFolder
 
 _VISIBLE_WITHIN_SECONDS = 10  # a network file system can lag
 

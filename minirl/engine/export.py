@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from minirl.base.progress import progress
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import local
 from minirl.model.folder import Description, FolderWriter
-from minirl.progress import progress
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
 

@@ -8,10 +8,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.base.memory import GIB
 from minirl.data.packing import KEYS_PER_TOKEN
 from minirl.engine.adam import PIECE
 from minirl.engine.plan import Plan, Setup, sizes_of
-from minirl.memory import GIB
 from minirl.model.architecture import Architecture
 from minirl.model.folder import FILE_BYTES
 from minirl.model.head import CHUNK_TOKENS

@@ -19,13 +19,13 @@ from typing import Any, Self
 import torch
 import torch._dynamo
 
+from minirl.base.progress import for_up_to, progress
 from minirl.config import Config, SystemConfig
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
 from minirl.engine.torchrun import Launcher
 from minirl.engine.verdict import Status
 from minirl.engine.watchdog import BEAT_SECONDS, STACK_SIGNAL
-from minirl.progress import for_up_to, progress
 
 _COMPILE_SECONDS = 1800  # one compilation may take this long
 _ERROR_CHARACTERS = 20_000

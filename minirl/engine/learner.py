@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 from minirl.algorithms import UPDATE_PHASES
-from minirl.clock import clock
+from minirl.base.clock import clock
+from minirl.base.memory import download
+from minirl.base.progress import progress
 from minirl.data.episode import Episode
 from minirl.data.packing import MicroBatch, deal, pack
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.schedule import Schedule
 from minirl.engine.sharded import ShardedModel
-from minirl.memory import download
 from minirl.objectives.updates import Objective, Terms
-from minirl.progress import progress
 
 
 @torch.no_grad()

@@ -9,11 +9,11 @@ import threading
 import torch
 from torch import Tensor
 
+from minirl.base.errors import SharedError
+from minirl.base.progress import progress
 from minirl.config import OptimConfig
 from minirl.engine.adam import Adam
 from minirl.engine.sharded import ShardedModel, local, sharded_like
-from minirl.errors import SharedError
-from minirl.progress import progress
 
 _MOST_SKIPS_IN_A_ROW = 3
 _COUNTERS = {"updates": 0, "skipped": 0, "skipped_in_a_row": 0, "loss_scale": 2**16}  # as a run starts

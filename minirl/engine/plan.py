@@ -1,5 +1,6 @@
 """What a plan is, and what it is made from. `planner.py` chooses one by its `footprint.py` and its `timing.py`."""
 
+import contextlib
 import functools
 import math
 from dataclasses import dataclass, replace
@@ -8,9 +9,10 @@ from typing import NamedTuple, Self
 import torch
 
 from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
+from minirl.base.memory import GIB
 from minirl.config import Config, Dtype, Gather, Kernels, Place, Reduce, Sharding, Tenure
-from minirl.memory import GIB
 from minirl.model.architecture import Architecture
+from minirl.model.compiling import portable_kernels
 from minirl.model.transformer import on_meta
 from minirl.rollout.sampler import Capacity
 
@@ -40,6 +42,10 @@ class Plan:
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
+
+    def kernels(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """Models have to be built and run inside this."""
+        return portable_kernels() if (self.attention, device.type) == ("portable", "cuda") else contextlib.nullcontext()
 
     @property
     def capacity(self) -> Capacity:

@@ -11,11 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from minirl.algorithms import model_settings
+from minirl.base.errors import UserError
+from minirl.base.memory import GIB
 from minirl.engine.footprint import footprint, sampling_peak
 from minirl.engine.plan import ENOUGH_TOKENS, Plan, Setup
 from minirl.engine.timing import step_seconds
-from minirl.errors import UserError
-from minirl.memory import GIB
 
 _MICRO_BATCH_TOKENS = {"cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, ENOUGH_TOKENS), "cpu": (512, 1024, 2048)}
 MOST_DECODE_BATCH = {"cuda": 1024, "cpu": 64}

@@ -16,12 +16,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from minirl.clock import clock
+from minirl.base.clock import clock
+from minirl.base.errors import SharedError, Stopped, UserError, differences
+from minirl.base.progress import progress
 from minirl.config import Sharding
 from minirl.engine.plan import Machine
 from minirl.engine.rendezvous import Rendezvous
-from minirl.errors import SharedError, Stopped, UserError, differences
-from minirl.progress import progress
 
 _Value = TypeVar("_Value")
 _Arguments = TypeVarTuple("_Arguments")

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from minirl.errors import UserError
+from minirl.base.errors import UserError
 
 _JOIN_SECONDS = 300
 

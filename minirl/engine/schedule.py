@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import torch
 
 from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.base.console import table
 from minirl.config import Gather, Reduce
 from minirl.engine.plan import Plan, Setup, sizes_of
 from minirl.model.folder import divide_into_files
-from minirl.report.console import table
 
 
 @dataclass(frozen=True)

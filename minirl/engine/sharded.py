@@ -15,19 +15,19 @@ from torch.distributed.tensor._dtensor_spec import TensorMeta
 from torch.utils.checkpoint import checkpoint
 
 from minirl.algorithms import UPDATE_PHASES, Role
-from minirl.clock import clock
+from minirl.base.clock import clock
+from minirl.base.memory import Released, host_zeros
+from minirl.base.progress import progress
 from minirl.data.packing import MicroBatch
 from minirl.engine.plan import Plan
 from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import Schedule
-from minirl.memory import Released, host_zeros
 from minirl.model.architecture import Architecture
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_blocks
 from minirl.model.folder import Weights
 from minirl.model.head import Softmax
 from minirl.model.transformer import LanguageModel, ScalarModel, new_scalar_head, on_meta
-from minirl.progress import progress
 
 
 class ShardedModel:

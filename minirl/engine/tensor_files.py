@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystem
 
+from minirl.base.progress import progress
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import local, sharded_like
-from minirl.progress import progress
 
 _PIECE_BYTES = 2**26
 

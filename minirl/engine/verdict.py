@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from minirl.report.console import table
+from minirl.base.console import table
 
 SILENT_SECONDS = 2.0  # a healthy rank or node is heard from several times in this long
 

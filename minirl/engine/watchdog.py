@@ -18,9 +18,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from minirl.base.console import say
+from minirl.base.errors import STOP_SIGNALS
 from minirl.engine.verdict import SILENT_SECONDS, Status, Verdict, judge, saving_done, work_done
-from minirl.errors import STOP_SIGNALS
-from minirl.report.console import say
 
 BEAT_SECONDS = 0.25
 STACK_SIGNAL = signal.SIGUSR2

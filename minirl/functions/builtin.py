@@ -6,9 +6,9 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
+from minirl.base.text import as_text, from_json
 from minirl.functions.answers import after_reasoning, has_math_verify, is_right, reference_answers
 from minirl.functions.numbers import as_number
-from minirl.text import as_text, from_json
 
 
 def math(completion: str, answer: Any) -> float | None:

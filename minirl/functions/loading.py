@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from minirl.errors import UserError, suggest
+from minirl.base.errors import UserError, suggest
 from minirl.functions.builtin import BUILT_IN
 
 Function = Callable[..., Any]

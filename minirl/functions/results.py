@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from minirl.errors import UserError
-from minirl.text import as_text
+from minirl.base.errors import UserError
+from minirl.base.text import as_text
 
 
 @dataclass(frozen=True)

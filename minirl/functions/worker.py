@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
-from minirl.errors import UserError
+from minirl.base.errors import UserError
 from minirl.functions.loading import load_all, signature_of
 from minirl.functions.results import Failure, Log, as_list, as_reply
 from minirl.functions.tools import ToolUse

@@ -18,11 +18,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
-from minirl.errors import UserError
+from minirl.base.errors import UserError
+from minirl.base.progress import for_up_to, progress
 from minirl.functions.loading import Signature
 from minirl.functions.results import Failure
 from minirl.functions.worker import Call, Program
-from minirl.progress import for_up_to, progress
 
 _START_SECONDS = 600  # importing a function may download and load a model
 _BUNDLE_SECONDS = 0.01  # a message costs the rank more than a quick call costs the worker

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from minirl.errors import UserError
-from minirl.files import read_json
+from minirl.base.errors import UserError
+from minirl.base.files import read_json
 from minirl.model.rope import Rope
 
 # Where a family's defaults in transformers differ from Llama's.

@@ -17,11 +17,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minirl.errors import UserError, hub_errors
-from minirl.files import bytes_under, flush_to_disk, read_json
+from minirl.base.errors import UserError, hub_errors
+from minirl.base.files import bytes_under, flush_to_disk, read_json
+from minirl.base.progress import for_up_to, progress
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
-from minirl.progress import for_up_to, progress
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"

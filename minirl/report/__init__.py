@@ -1,1 +1,1 @@
-"""What a run tells its user: the console and the run folder."""
+"""What a run tells its user: lines, warnings, curves, loggers and the hub."""

@@ -7,12 +7,12 @@ from typing import Any
 
 from huggingface_hub import HfApi, ModelCardData, get_token
 
+from minirl.base.console import say
+from minirl.base.errors import UserError, hub_errors
+from minirl.base.progress import for_up_to, progress
 from minirl.config import Config
 from minirl.data.tables import is_hub_name
-from minirl.errors import UserError, hub_errors
-from minirl.progress import for_up_to, progress
-from minirl.report.console import say
-from minirl.report.run_folder import RunFolder
+from minirl.engine.run_folder import RunFolder
 
 _ANSWER_SECONDS, _UPLOAD_SECONDS = 60, 6 * 3600
 

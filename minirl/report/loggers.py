@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from minirl.base.console import say
+from minirl.base.errors import require_extra, without_tokens
+from minirl.base.progress import for_up_to, progress
 from minirl.config import Config, flatten
-from minirl.errors import require_extra, without_tokens
-from minirl.progress import for_up_to, progress
-from minirl.report.console import say
 
 _CLOSING_SECONDS = 60
 _Write = Callable[[int, dict[str, float]], None]

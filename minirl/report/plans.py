@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from minirl.algorithms import unused_settings
+from minirl.base.console import table
+from minirl.base.memory import GIB, usage
+from minirl.base.progress import progress
 from minirl.engine import planner
 from minirl.engine.footprint import ITEMS, footprint
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.remedies import remedies
-from minirl.memory import GIB, usage
-from minirl.progress import progress
-from minirl.report.console import table
 
 
 def peak(setup: Setup, plan: Plan) -> str:

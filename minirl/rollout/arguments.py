@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from minirl.base.errors import UserError, suggest
+from minirl.base.text import as_text, from_json, json_pairs
 from minirl.config import Config
 from minirl.data.episode import Episode
 from minirl.data.prompts import Prompt
 from minirl.data.rows import Row
 from minirl.data.shapes import answer_in, prompt_as_given
 from minirl.data.tokenizer import Messages, Tokenizer
-from minirl.errors import UserError, suggest
 from minirl.functions.loading import Signature
 from minirl.functions.worker import HOOKS
-from minirl.text import as_text, from_json, json_pairs
 
 _USUAL = ("prompt", "completion", "completion_ids", "finish")
 _USUAL_IN_A_BATCH = ("prompts", "completions", "completion_ids", "finish", "trainer_state", *HOOKS)

@@ -11,17 +11,17 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
-from minirl.clock import clock
+from minirl.base.clock import clock
+from minirl.base.errors import UserError
+from minirl.base.progress import progress
 from minirl.config import Config, EnvironmentConfig
 from minirl.data.episode import ENVIRONMENT, Episode
 from minirl.data.prompts import Prompt
 from minirl.data.tokenizer import Tokenizer, Tools
 from minirl.data.turns import observation_ids
-from minirl.errors import UserError
 from minirl.functions.results import Failure, Reply
 from minirl.functions.worker import Call, Program
 from minirl.functions.workers import Workers, result_of
-from minirl.progress import progress
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.sampler import Sampler
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from minirl.memory import upload
+from minirl.base.memory import upload
 from minirl.model.architecture import Architecture
 
 LEAST_HEADROOM = 64  # with less, extents would spend their time moving

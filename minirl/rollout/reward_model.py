@@ -6,11 +6,11 @@ Each rank encodes its own episodes before the exchange. The model is sharded, so
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+from minirl.base.errors import UserError
 from minirl.data.episode import Episode, by_group, to_score
 from minirl.data.messages import render
 from minirl.data.prompts import Prompt
 from minirl.data.tokenizer import Messages, Tokenizer
-from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.rollout.arguments import said_in
 

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from minirl.clock import clock
+from minirl.base.clock import clock
+from minirl.base.errors import SharedError
 from minirl.config import RewardConfig
 from minirl.data.episode import ENVIRONMENT, Episode, by_group
 from minirl.data.prompts import Prompt
-from minirl.errors import SharedError
 from minirl.functions.builtin import doubts_about_math
 from minirl.functions.results import Failure, Score
 from minirl.functions.worker import Call, Program

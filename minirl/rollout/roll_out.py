@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from minirl.base.progress import progress
 from minirl.data.episode import Episode
 from minirl.data.prompts import Prompt
-from minirl.progress import progress
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.environment import Environment
 from minirl.rollout.picking import episode_seed

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.clock import clock
-from minirl.memory import Released, download, upload
+from minirl.base.clock import clock
+from minirl.base.memory import Released, download, upload
+from minirl.base.progress import progress
 from minirl.model.architecture import Architecture
 from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, uses_flash
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import product
 from minirl.model.transformer import LanguageModel, on_meta
-from minirl.progress import progress
 from minirl.rollout.kv_pool import KVPool
 from minirl.rollout.picking import Picker
 

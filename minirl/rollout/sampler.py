@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from minirl.clock import clock
+from minirl.base.clock import clock
+from minirl.base.errors import UserError
+from minirl.base.progress import progress
 from minirl.config import RolloutConfig
 from minirl.data.episode import Episode, by_group
-from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
-from minirl.progress import progress
 from minirl.rollout.kv_pool import LEAST_HEADROOM, Completion, Extent, KVPool, slots_wanted
 from minirl.rollout.picking import Picker
 from minirl.rollout.runner import MOST_STEPS, Cursor, Prefix, Runner

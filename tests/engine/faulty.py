@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
+from minirl.base.progress import progress
 from minirl.cli import main
 from minirl.engine import tensor_files
 from minirl.engine.checkpoints import Checkpoints
 from minirl.engine.sharded import ShardedModel
-from minirl.progress import progress
 from minirl.rollout.runner import Runner
 
 RANK, FAULT, PLACE, MARKER, *ARGUMENTS = sys.argv[1:]

@@ -11,15 +11,15 @@ from unittest import mock
 import torch
 
 from minirl import recipe
+from minirl.base.errors import SharedError
 from minirl.engine import claim, optimizer, planner
 from minirl.engine.learner import Learner
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
+from minirl.engine.run_folder import RunFolder
 from minirl.engine.sharded import ShardedModel
-from minirl.errors import SharedError
 from minirl.launch import run_loop
 from minirl.model.folder import Weights
-from minirl.report.run_folder import RunFolder
 from minirl.rollout.sampler import Sampler
 from tests.engine.audit import record  # noqa: F401 (used by name)
 

@@ -10,12 +10,12 @@ import time
 import pytest
 import torch
 
+from minirl.base.errors import SharedError
+from minirl.base.progress import progress
 from minirl.cli import main
 from minirl.engine import learner, tensor_files
 from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.optimizer import Optimizer
-from minirl.errors import SharedError
-from minirl.progress import progress
 from minirl.rollout.runner import Runner
 from minirl.rollout.sampler import Sampler
 from tests import plain, tiny

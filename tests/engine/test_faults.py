@@ -87,12 +87,13 @@ def test_a_fault_before_the_first_step_is_named(recipe, kind, place, verb):
 def test_a_console_that_nobody_reads_blocks_neither_training_nor_a_save_nor_the_verdict(recipe):
     run = recipe.parent / "run"
     command = [sys.executable, "-m", "minirl", "train", recipe, "--run.dir", run, "--run.steps", "100000", *BUSY]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command += ["--run.save-every", "10"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     unread, console = os.pipe()
     os.write(console, bytes(fcntl.fcntl(console, fcntl.F_SETPIPE_SZ, 4096)))
     with subprocess.Popen(command, cwd=tiny.ROOT, env=environment, stdout=console, stderr=console) as process:
         try:
-            wait_until(lambda: list(run.glob("checkpoints/step-000050")))
+            wait_until(lambda: list(run.glob("checkpoints/step-000010")))
             process.send_signal(signal.SIGSTOP)
             assert process.wait(60) == -signal.SIGKILL
         finally:

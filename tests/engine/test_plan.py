@@ -14,7 +14,7 @@ from minirl.cli import main
 from minirl.data.packing import pack
 from minirl.engine import learner, planner, timing
 from minirl.engine.plan import Machine, Setup
-from minirl.starting_models import find_shapes
+from minirl.start.models import find_shapes
 
 NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 SIZES = {

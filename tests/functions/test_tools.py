@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 from transformers.utils import get_json_schema
 
-from minirl.errors import UserError
+from minirl.base.errors import UserError
 from minirl.functions.tools import ToolUse, describe
 
 

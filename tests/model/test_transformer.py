@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from minirl.errors import UserError
+from minirl.base.errors import UserError
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_blocks
 from tests import tiny

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from minirl.progress import progress
+from minirl.base.progress import progress
 from minirl.report.bars import _draw
 from minirl.report.health import Health
 from tests import tiny

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from minirl.clock import Account
+from minirl.base.clock import Account
 from minirl.engine.learner import Learner
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.sharded import ShardedModel

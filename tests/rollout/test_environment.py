@@ -5,8 +5,8 @@ import textwrap
 import pytest
 import torch
 
+from minirl.base.errors import Stopped
 from minirl.cli import main
-from minirl.errors import Stopped
 from minirl.run import Run
 from tests import tiny, tool_task
 from tests.jobs import torchrun

@@ -5,12 +5,12 @@ import textwrap
 
 import pytest
 
+from minirl.base.errors import UserError
 from minirl.config import Config, RewardConfig
 from minirl.data.episode import Episode
 from minirl.data.prompts import Prompt
 from minirl.data.rows import Row
 from minirl.data.tokenizer import Tokenizer
-from minirl.errors import UserError
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.rewards import Rewards
 from tests import tiny

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from minirl.algorithms import is_supervised, model_settings
 from minirl.config import Config, flatten, override
 from minirl.model.folder import locate
-from minirl.starting_models import find_shapes
+from minirl.start.models import find_shapes
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 _ABOUT_REAL_ROWS = ("weights", "eval_fraction", "columns", "system", "instruction", "template", "template_options")

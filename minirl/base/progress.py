@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from minirl.errors import STOP_SIGNALS, Stopped
+from minirl.base.errors import STOP_SIGNALS, Stopped
 
 _BUSY_SHARE = 0.1  # of one core
 Probe = Callable[[], float]

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from minirl.algorithms import Role, model_settings
+from minirl.base.errors import UserError
 from minirl.config import Config, flatten
 from minirl.data.tokenizer import Tokenizer
-from minirl.errors import UserError
 from minirl.model.architecture import Architecture
 from minirl.model.folder import DESCRIPTION_FILES, WEIGHT_FILES, Weights, locate
 from minirl.model.head import Softmax

@@ -11,8 +11,11 @@ from typing import Any, Generic
 
 import torch
 
-from minirl import memory, trial
 from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.base import memory
+from minirl.base.console import say
+from minirl.base.errors import UserError
+from minirl.base.progress import computing, progress
 from minirl.config import Config, flatten, override
 from minirl.data.prompts import Prompts
 from minirl.data.tokenizer import Tokenizer
@@ -22,19 +25,16 @@ from minirl.engine.checkpoints import newest_whole
 from minirl.engine.claim import claim
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
-from minirl.errors import UserError
-from minirl.inputs import Data, read_data, start_functions
+from minirl.engine.run_folder import RunFolder
 from minirl.model.folder import Description, Weights
-from minirl.progress import computing, progress
 from minirl.report import plans
-from minirl.report.console import say
 from minirl.report.hub import prepare_upload, upload
 from minirl.report.introduction import introduction
 from minirl.report.loggers import check_loggers
-from minirl.report.run_folder import RunFolder
 from minirl.rollout.roll_out import Functions
-from minirl.starting_models import Source, find_sources
-from minirl.unsharded import kernels_for
+from minirl.start import trial
+from minirl.start.inputs import Data, read_data, start_functions
+from minirl.start.models import Source, find_sources
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
                 job = replace(job, resumed=newest_whole(CheckpointFolder(job.folder.checkpoints), ranks))
             ranks.on_first(_begin, job)
         memory.cap(ranks.device, config.system.memory_limit_gib)
-        stack.enter_context(kernels_for(job.plan, ranks.device))
+        stack.enter_context(job.plan.kernels(ranks.device))
         try:
             yield job
         except torch.OutOfMemoryError as error:

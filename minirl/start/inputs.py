@@ -5,20 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from minirl.algorithms import Role
+from minirl.base.errors import UserError
+from minirl.base.progress import progress
 from minirl.config import Config, override
 from minirl.data.examples import Conversations, Examples, Pairs
 from minirl.data.mixture import Rows, train_and_held_out
 from minirl.data.prompts import Prompts
 from minirl.data.tables import hub_cache_bytes, is_hub_name
 from minirl.data.tokenizer import Tokenizer
-from minirl.errors import UserError
-from minirl.progress import progress
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.environment import Environment, describe_tools
 from minirl.rollout.reward_model import RewardModel
 from minirl.rollout.rewards import Rewards
 from minirl.rollout.roll_out import Functions
-from minirl.starting_models import Source
+from minirl.start.models import Source
 
 Data = TypeVar("Data", Prompts, Examples)
 _EXAMPLES = {"sft": Conversations, "reward_model": Pairs}

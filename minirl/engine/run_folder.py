@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from minirl import recipe
+from minirl.base.console import say
+from minirl.base.errors import UserError, differences
+from minirl.base.files import disk_errors, flush_to_disk, unused_name
 from minirl.config import Config, RunConfig, flatten
-from minirl.errors import UserError, differences
-from minirl.files import disk_errors, flush_to_disk, unused_name
-from minirl.report.console import say
 
 _HEADER = "# The settings of a minirl run. To repeat it, give this file as the recipe, with another --run.dir.\n"
 _METRICS, _SAMPLES = "metrics.jsonl", "samples.jsonl"

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from minirl.errors import UserError
-from minirl.report.console import say
-from minirl.report.run_folder import RunFolder
+from minirl.base.console import say
+from minirl.base.errors import UserError
+from minirl.engine.run_folder import RunFolder
 
 AWKWARD = 'é字 "\\ \n\r\x00\x1b[2J\x85\u2028\u2029\ud83d'
 

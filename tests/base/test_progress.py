@@ -3,7 +3,7 @@ import time
 import pytest
 import torch
 
-from minirl.progress import Progress, computing
+from minirl.base.progress import Progress, computing
 
 
 @pytest.mark.parametrize(("share", "moves"), [(0.02, False), (0.5, True)])

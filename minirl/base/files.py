@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from minirl.errors import UserError
+from minirl.base.errors import UserError
 
 
 @contextlib.contextmanager

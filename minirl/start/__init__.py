@@ -1,0 +1,1 @@
+"""All that a run reads and checks before any weights load. `job.py` puts it together."""
