@@ -17,7 +17,10 @@ from minirl.model.rope import Rotation, rotate
 
 
 class _Projections(nn.Module):
-    """A module that begins with several linear layers over one input. `fuse` makes them one product."""
+    """Half a block. It begins with several linear layers over one input, and adds its last one to the residual.
+
+    After `fuse`, which is for inference, the first layers are one product, and the residual is changed in place.
+    """
 
     first_layers: tuple[str, ...]
     _fused: tuple[Tensor, Tensor | None] | None = None
@@ -28,8 +31,14 @@ class _Projections(nn.Module):
             return [layer(x) for layer in layers]
         return F.linear(x, *self._fused).split([layer.out_features for layer in layers], dim=-1)
 
+    def add_to(self, residual: Tensor, last_layer: nn.Linear, x: Tensor) -> Tensor:
+        if self._fused is None or last_layer.bias is not None:
+            return residual + last_layer(x)
+        _add_product(residual, x, last_layer.weight)
+        return residual
+
     def fuse(self) -> None:
-        """For inference. The layers become views of one tensor, so loading them by name fills it."""
+        """The layers become views of one tensor, so loading them by name fills it."""
         layers = [getattr(self, name) for name in self.first_layers]
 
         def join(name: str) -> Tensor:
@@ -39,6 +48,12 @@ class _Projections(nn.Module):
             return nn.Parameter(whole, requires_grad=False)  # torch.compile holds a parameter's shape fixed
 
         self._fused = join("weight"), None if layers[0].bias is None else join("bias")
+
+
+@torch.library.custom_op("minirl::add_product", mutates_args=("total",))
+def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
+    """An operator, because the compiler would copy `total` first. Those copies are 3% of a decode step."""
+    total.addmm_(x, weight.T)
 
 
 class SelfAttention(_Projections):
@@ -54,11 +69,11 @@ class SelfAttention(_Projections):
         self.q_norm = nn.RMSNorm(d, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(d, shape.norm_eps) if shape.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+    def forward(self, residual: Tensor, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         d = rotation[0].shape[-1]  # under FSDP2 the compiler would take an attribute for a variable
         q, k, v = (part.unflatten(-1, (-1, d)) for part in self.project(x))
         q, k = rotate(self.q_norm(q), rotation), rotate(self.k_norm(k), rotation)
-        return self.o_proj(attention(q, k, v).flatten(1))
+        return self.add_to(residual, self.o_proj, attention(q, k, v).flatten(1))
 
 
 class MLP(_Projections):
@@ -70,9 +85,9 @@ class MLP(_Projections):
         self.up_proj = nn.Linear(shape.width, shape.mlp_width, bias=shape.mlp_bias)
         self.down_proj = nn.Linear(shape.mlp_width, shape.width, bias=shape.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, residual: Tensor, x: Tensor) -> Tensor:
         gate, up = self.project(x)
-        return self.down_proj(F.silu(gate) * up)
+        return self.add_to(residual, self.down_proj, F.silu(gate) * up)
 
 
 class Block(nn.Module):
@@ -84,8 +99,8 @@ class Block(nn.Module):
         self.mlp = MLP(shape)
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, attention)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = self.self_attn(x, self.input_layernorm(x), rotation, attention)
+        return self.mlp(x, self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
