@@ -45,15 +45,15 @@ def pack(episodes: Sequence[Episode], device: torch.device) -> MicroBatch:
     tokens, positions, following, sampled = list[int](), list[int](), list[int](), list[bool]()
     for group in groups:
         prompt, shared = group[0].prompt_ids, len(group[0].prompt_ids) - 1
-        tokens += prompt[:-1]
-        positions += range(shared)
-        following += prompt[1:]
-        sampled += [False] * shared
+        tokens.extend(prompt[:-1])
+        positions.extend(range(shared))
+        following.extend(prompt[1:])
+        sampled.extend([False] * shared)
         for episode in group:
-            tokens += [episode.prompt_ids[-1], *episode.completion_ids[:-1]]
-            positions += range(shared, shared + len(episode.completion_ids))
-            following += episode.completion_ids
-            sampled += episode.sampled
+            tokens.extend([episode.prompt_ids[-1], *episode.completion_ids[:-1]])
+            positions.extend(range(shared, shared + len(episode.completion_ids)))
+            following.extend(episode.completion_ids)
+            sampled.extend(episode.sampled)
 
     rows, lengths = np.flatnonzero(np.array(sampled, bool)), np.array([episode.length for episode in packed])
     owners = np.arange(len(packed)).repeat(lengths)

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -36,6 +37,13 @@ def test_every_episode_is_dealt_once_within_the_budgets(seed):
 def test_a_prompt_is_packed_once():
     [[batch]] = deal(make_group(0, 100, [5, 6, 7]), ranks=1, budget=200)
     assert len(pack(batch, CPU).tokens) == 99 + 5 + 6 + 7
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_ids_may_be_any_sequence(kind):
+    batch = pack([Episode(0, 0, kind([7, 8, 9]), kind([10, 11, 12]), kind([True, False, True]))], CPU)
+    assert batch.tokens.tolist() == [7, 8, 9, 10, 11]
+    assert (batch.rows.tolist(), batch.targets.tolist()) == ([2, 4], [10, 12])
 
 
 def test_work_is_dealt_by_cost():
