@@ -6,7 +6,7 @@ names in `__all__` below. Other Python names are private: read and fork them fre
 Shape letters, throughout the package:
     T  packed tokens       N  sampled tokens among them    B  sequences
     D  model width         H  heads (G for keys, values)   d  width of a head
-    V  vocabulary          S  slots in the KV pool
+    V  vocabulary          S  slots in the KV pool           L  tokens in the longest episode
 """
 
 import importlib
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from minirl.objectives.losses import clipped_surrogate, kl_estimate
     from minirl.recipe import configure
 
+__version__ = "0.1.0"
 __all__ = [
     "Config",
     "Episode",

@@ -1,6 +1,6 @@
-"""An algorithm is a named choice of settings. Any of them can be overridden, and the loops never ask for the name.
+"""An algorithm is a named choice of settings. Any of them can be overridden, and the RL loop never asks for the name.
 
-What a run does follows from the settings alone: which models it holds, and which of them learn.
+What an RL run does follows from the settings alone: which models it holds, and which of them learn.
 """
 
 from typing import Any, Literal

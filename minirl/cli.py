@@ -6,14 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, get_args
 
-import tyro
-
-from minirl import launch, recipe
+from minirl import __version__, launch, recipe
 from minirl.base.console import say
 from minirl.base.errors import SharedError, Stopped, UserError, suggest
-from minirl.config import Config, override
+from minirl.config import Config, Dtype, override
 
 _USAGE = """\
 usage: minirl train [RECIPE] [--section.key VALUE ...]        train a model
@@ -33,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         if command in ("-h", "--help"):
             print(_USAGE)
+        elif command == "--version":
+            print(f"minirl {__version__}")
         elif command in commands:
             commands[command](arguments)
         else:
@@ -130,45 +130,35 @@ def _eval(arguments: list[str]) -> None:
 
 
 def _plot(arguments: list[str]) -> None:
-    def plot(run_dirs: list[Path], /, output: Path | None = None) -> None:
-        """Draw the curves of one run, or of several together.
+    parser = argparse.ArgumentParser("minirl plot", description="Draw the curves of one run, or of several together.")
+    parser.add_argument("run_dirs", type=Path, nargs="+", metavar="RUN_DIR")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help=".png, .svg or .pdf (default: curves.png in a single run, or here)"
+    )
+    own = parser.parse_args(arguments)
 
-        Args:
-            run_dirs: The run folders.
-            output: A .png, .svg or .pdf. By default curves.png: in the run folder, or for several, here.
-        """
-        from minirl.report import plot
+    from minirl.report.plot import plot
 
-        if not run_dirs:
-            raise UserError("Give a run folder: minirl plot RUN_DIR [RUN_DIR ...]")
-        output = output or (run_dirs[0] if len(run_dirs) == 1 else Path()) / "curves.png"
-        plot.plot(run_dirs, output)
-        say(f"The curves are in {output}")
-
-    tyro.cli(plot, args=arguments, prog="minirl plot")
+    output = own.output or (own.run_dirs[0] if len(own.run_dirs) == 1 else Path()) / "curves.png"
+    plot(own.run_dirs, output)
+    say(f"The curves are in {output}")
 
 
 def _export(arguments: list[str]) -> None:
-    def export(
-        run_dir: Path,
-        /,
-        step: Literal["last", "best"] | int = "last",
-        output: Path | None = None,
-        dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
-    ) -> None:
-        """Write one of a run's checkpoints as a Hugging Face folder.
+    def step(text: str) -> int | str:  # argparse names the function in its message
+        return text if text in ("last", "best") else int(text)
 
-        Args:
-            run_dir: The run folder.
-            step: The newest checkpoint, the one with the best evaluation, or that of a given step.
-            output: Where to write. By default RUN_DIR/model-step-N.
-            dtype: By default that of the run's own export.
-        """
-        from minirl.commands.export import export_checkpoint
+    dtypes = "auto", *get_args(Dtype)
+    parser = argparse.ArgumentParser("minirl export", description="Write a checkpoint as a Hugging Face folder.")
+    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser.add_argument("--step", type=step, default="last", help="a number, best by evaluation, or last (the default)")
+    parser.add_argument("--output", type=Path, metavar="DIR", help="(default: RUN_DIR/model-step-N)")
+    parser.add_argument("--dtype", choices=dtypes, default="auto", help="(default: that of the run's own export)")
+    own = parser.parse_args(arguments)
 
-        say(f"The model is in {export_checkpoint(run_dir, step, output, dtype)}")
+    from minirl.commands.export import export_checkpoint
 
-    tyro.cli(export, args=arguments, prog="minirl export")
+    say(f"The model is in {export_checkpoint(own.run_dir, own.step, own.output, own.dtype)}")
 
 
 def _parser(command: str, description: str) -> argparse.ArgumentParser:

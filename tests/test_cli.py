@@ -1,5 +1,6 @@
 """A mistake gets one message, before any weights load, and loses nothing."""
 
+import importlib.metadata
 import re
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pytest
 
+from minirl import cli
 from minirl.engine.run_folder import RunFolder
 from minirl.model.folder import Weights
 from tests import tiny
@@ -153,3 +155,15 @@ def test_help_lists_the_settings_without_importing_torch():
     assert "--rollout.prompts-per-step" in result.stdout
     assert " torch\n" not in result.stderr
     assert " tyro\n" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["plan", "preview", "score", "eval", "plot", "export"])
+def test_each_command_has_its_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: minirl {command} ")
+
+
+def test_the_version_is_the_installed_one(capsys):
+    cli.main(["--version"])
+    assert capsys.readouterr().out == f"minirl {importlib.metadata.version('minirl')}\n"

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -108,6 +109,14 @@ def test_the_names_of_trls_settings():
     cells = re.findall(r"^\|.*?\|(.*?)\|", page("migrating.md"), re.MULTILINE)
     known = {field.name for config in (GRPOConfig, SFTConfig) for field in dataclasses.fields(config)}
     assert {"beta"} <= set(re.findall(r"`(\w+)`", "".join(cells))) <= known
+
+
+def test_the_readmes_own_task_trains(folder, tmp_path, monkeypatch):
+    [script] = (block for block in blocks("sh", PAGES[Path("README.md")]) if "mytask" in block)
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["sh", "-ec", script[script.index("mkdir") : script.index("minirl preview")]], check=True)
+    cli.main(["train", "mytask/mytask.toml", "--model.path", str(folder)])
+    assert [step["reward_failures"] for step in tiny.Run(tmp_path / "runs/mytask").steps] == [0] * 5
 
 
 def test_the_readme_has_the_packages_size():

@@ -124,7 +124,7 @@ def write_reward(tmp_path, body):
 
 @pytest.mark.parametrize(
     ("body", "said"),
-    [("0.1", "every group is flat"), ("None", "no episode has a reward"), ("0", "Every reward is 0")],
+    [("0.1", "scored 0.1, so every group is flat"), ("None", "no episode has a reward"), ("0", "Every reward is 0")],
 )
 def test_a_step_with_nothing_to_learn_completes_and_says_why(train, folder, tmp_path, capsys, body, said):
     run = train(*write_reward(tmp_path, body))

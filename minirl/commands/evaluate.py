@@ -130,7 +130,8 @@ def _report(summary: dict[str, Any], notes: list[str], output: Path, options: Op
     if options.as_json:
         say(json.dumps(summary | {"notes": notes, "completions": str(output)}))
         return
-    lines = [f"{summary['prompts']} prompts x {summary['samples']} sampled", *notes]
+    passing = f"A reward of {options.pass_reward:g} or more passes (--pass-reward)."
+    lines = [f"{summary['prompts']} prompts x {summary['samples']} sampled. {passing}", *notes]
     for name in (name for name in summary if f"{name}_error" in summary and summary[name] is not None):
         error = summary[f"{name}_error"]
         lines.append(f"{name:<10}{summary[name]:.3f}" + ("" if error is None else f" ± {error:.3f}"))

@@ -1,5 +1,6 @@
 """The record that goes from the sampler, or from the data, to the learner. Sampled text is never encoded again."""
 
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -50,7 +51,7 @@ class Episode:
     @property
     def length(self) -> int:
         """In sampled tokens."""
-        return self.sampled.count(True)
+        return operator.countOf(self.sampled, True)
 
     @property
     def last_turn(self) -> list[int]:

@@ -57,12 +57,13 @@ class EpisodeLog:
                 notes.append(f"Its first failure:\n{reasons[0]}")
 
     def _note_lack_of_signal(self, step: int, first: Prompt, episodes: Sequence[Episode], flat_fraction: float) -> None:
-        notes = self._reporter.notes
+        notes, rewards = self._reporter.notes, {episode.reward for episode in episodes} - {None}
         if all(episode.advantage is None for episode in episodes):
             notes.append("Nothing to learn from: no episode has a reward. The functions failed or gave None.")
         elif flat_fraction == 1:
-            notes.append("Nothing to learn from: every group is flat, with the same reward for all its completions.")
-        elif len({episode.reward for episode in episodes} - {None}) == 1 and "teacher" not in episodes[0].per_token:
+            alike = f"All completions scored {rewards.pop():g}" if len(rewards) == 1 else "No group's rewards differ"
+            notes.append(f"{alike}, so every group is flat, and this step had nothing to teach.")
+        elif len(rewards) == 1 and "teacher" not in episodes[0].per_token:
             notes.append(
                 "Every episode has the same reward, so only the KL term, penalties or the critic's errors teach."
             )

@@ -39,11 +39,12 @@ class Reporter:
         """Only one rank `speaks`."""
         self.folder, self.speaks, self._config, self._steps = folder, speaks, config, config.run.steps
         self.notes: list[str] = []  # they wait for the step's line
-        self._health, self._loggers = Health(), list[Logger]()
+        self._health, self._loggers, self._first_step = Health(), list[Logger](), 0
 
     @contextlib.contextmanager
     def logging(self, first_step: int) -> Iterator[None]:
         """Inside, the metrics also go to `run.loggers`."""
+        self._first_step = first_step
         with contextlib.ExitStack() as stack:
             for name in dict.fromkeys(self._config.run.loggers) if self.speaks else ():
                 self._loggers.append(stack.enter_context(contextlib.closing(Logger(name, self._config, first_step))))
@@ -67,6 +68,8 @@ class Reporter:
         if metrics["step"] == self._steps:
             self.folder.flush()
         parts = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        if 0 < metrics["step"] == self._first_step:
+            parts.append("(from the checkpoint)")
         say("  ".join([f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}", *parts]))
         for note in [*notes, *gradient_notes(metrics), *self._health.warnings(metrics)]:
             say(textwrap.indent(note, "  "))

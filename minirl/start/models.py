@@ -72,7 +72,7 @@ def read_source(setting: str, path: str, show_progress: bool = False, language_m
     folder = locate(setting, path, DESCRIPTION_FILES, show_progress)
     shape = Architecture.read(folder / "config.json")
     if language_model:
-        _shape_as("policy", shape, Config(), f"{setting}: {path}")
+        _require_language_model(shape, f"{setting}: {path}")
     return Source(setting, path, folder, shape, shape, Tokenizer(folder, classifier=shape.scalar))
 
 
@@ -94,9 +94,14 @@ def _shape_as(role: Role, stored: Architecture, config: Config, name: str) -> Ar
             f"{name} is a language model, and gives no score. Give a sequence classifier, "
             'or train one from it with algorithm = "reward_model".'
         )
-    if stored.scalar and not scalar:
-        raise UserError(f"{name} is a sequence classifier, but a language model is needed there.")
+    if not scalar:
+        _require_language_model(stored, name)
     return replace(stored, scalar=scalar)
+
+
+def _require_language_model(stored: Architecture, name: str) -> None:
+    if stored.scalar:
+        raise UserError(f"{name} is a sequence classifier, but a language model is needed there.")
 
 
 def _check_vocabulary(role: Role, source: Source, policy: Source) -> None:

@@ -58,6 +58,13 @@ def test_the_figures_follow_from_the_saved_completions(evaluate, folder, device)
     )
 
 
+def test_the_lines_say_what_passes(recipe, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main(["eval", str(recipe), "--data.eval", "train.jsonl", "--pass-reward", "2.5"])
+    assert "A reward of 2.5 or more passes" in (said := capsys.readouterr().out)
+    assert "pass@1    0.000 ± 0.000" in said
+
+
 def test_greedy_is_transformers(evaluate, folder):
     model = tiny.load_reference(folder)
     for line in evaluate("--greedy")[1]:

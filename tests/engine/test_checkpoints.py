@@ -218,6 +218,13 @@ def test_the_last_and_the_best_are_kept(train):
     assert not (train("--run.keep-checkpoints", 0, name="none").path / "checkpoints").exists()
 
 
+def test_the_line_of_the_resumed_step_says_so(train, capsys):
+    train("--run.steps", 1)
+    train("--run.steps", 2)
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("step 1/", "step 2/"))]
+    assert [line.endswith("(from the checkpoint)") for line in lines] == [False, True, False]
+
+
 def test_a_checkpoint_exports_as_the_run_does_without_its_source(train, tmp_path, capsys):
     source = tiny.write_model(tmp_path / "source", "qwen3", tie_word_embeddings=True)
     run = train("--model.path", source)
@@ -227,6 +234,9 @@ def test_a_checkpoint_exports_as_the_run_does_without_its_source(train, tmp_path
         {file.name: file.read_bytes() for file in path.iterdir()} for path in (tmp_path / "new/out", run.path / "model")
     ]
     assert files[0] == files[1]
+    main(["export", str(run.path), "--dtype", "bfloat16"])
+    assert json.loads((run.path / "model-step-3" / "config.json").read_text())["dtype"] == "bfloat16"
+    shutil.rmtree(run.path / "model-step-3")
 
     flip_a_bit(run.path / "checkpoints" / "step-000003" / "__0_0.distcp")
     for arguments, message in [
