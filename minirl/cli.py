@@ -145,8 +145,10 @@ def _plot(arguments: list[str]) -> None:
 
 
 def _export(arguments: list[str]) -> None:
-    def step(text: str) -> int | str:  # argparse names the function in its message
-        return text if text in ("last", "best") else int(text)
+    def step(text: str) -> int | str:
+        if not text.isdecimal() and text not in ("last", "best"):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a step's number, last or best")
+        return int(text) if text.isdecimal() else text
 
     dtypes = "auto", *get_args(Dtype)
     parser = argparse.ArgumentParser("minirl export", description="Write a checkpoint as a Hugging Face folder.")

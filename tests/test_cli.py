@@ -164,6 +164,12 @@ def test_each_command_has_its_help(command, capsys):
     assert capsys.readouterr().out.startswith(f"usage: minirl {command} ")
 
 
+def test_a_wrong_step_is_told_the_right_ones(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["export", "run", "--step", "newest"])
+    assert "'newest' is not a step's number, last or best" in capsys.readouterr().err
+
+
 def test_the_version_is_the_installed_one(capsys):
     cli.main(["--version"])
     assert capsys.readouterr().out == f"minirl {importlib.metadata.version('minirl')}\n"

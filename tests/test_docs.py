@@ -138,18 +138,14 @@ def test_the_python_page_runs_and_has_every_public_name(recipe, tmp_path, monkey
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     for block in blocks("python", page("python.md")):
         exec(block.replace('"quickstart"', repr(str(recipe))), names := {})
-    assert len(tiny.Run(tmp_path / "runs/tiny").steps) == 2 and names["losses"].abs().sum() > 0
+    assert len(tiny.Run(tmp_path / "runs/api").steps) == 2 and names["losses"].abs().sum() > 0
     assert all(f"`{name}" in page("python.md") for name in minirl.__all__)
 
 
 def test_the_patch_in_fork_it_applies_and_trains(recipe, tmp_path, train):
     shutil.copytree(tiny.ROOT / "minirl", tmp_path / "minirl")
     [patch] = blocks("diff", page("fork-it.md"))
-    for name, hunk in re.findall(r"^\+\+\+ b/(\S+)\n@@\n(.*?)(?=^---|\Z)", patch, re.MULTILINE | re.DOTALL):
-        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
-        text = (tmp_path / name).read_text()
-        assert text.count(old) == 1
-        (tmp_path / name).write_text(text.replace(old, new))
+    subprocess.run(["git", "apply"], input=patch, text=True, cwd=tmp_path, check=True)
     flags = ["--optim.ppo-epochs=2", "--run.steps=1"]
     command = [sys.executable, "-m", "minirl", "train", recipe, "--run.dir=forked", "--loss.surrogate=penalty", *flags]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)

@@ -22,6 +22,7 @@ def plot(run_dirs: Sequence[Path], output: Path) -> None:
     figure = draw(run_dirs)
     try:
         with disk_errors(f"Cannot write {output}"):
+            output.parent.mkdir(parents=True, exist_ok=True)
             figure.savefig(output, dpi=110, format=output.suffix[1:].lower() or "png")
     except ValueError as error:  # an unknown suffix
         raise UserError(f"Cannot write {output}: {error}.") from None

@@ -27,8 +27,8 @@ def test_runs_are_drawn_from_their_metrics_alone_or_together(train, tmp_path, mo
     assert [list(line.get_ydata()) for line in panels[3].lines] == [[x["loss"] for x in run.steps] for run in (rl, sft)]
     ends = max(bar.get_x() + bar.get_width() for bar in time.patches[::2])
     assert ends == pytest.approx(sum(step["seconds"] for step in rl.steps[1:]) / 2, rel=0.1)
-    main(["plot", str(rl.path), str(sft.path), "--output", str(tmp_path / "both.svg")])
-    assert "<svg" in (tmp_path / "both.svg").read_text()
+    main(["plot", str(rl.path), str(sft.path), "--output", str(tmp_path / "new/both.svg")])
+    assert "<svg" in (tmp_path / "new/both.svg").read_text()
 
 
 def test_a_folder_with_no_run_is_named(tmp_path, capsys):
