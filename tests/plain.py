@@ -17,15 +17,23 @@ from minirl.objectives.updates import mini_batches
 from tests import tiny
 
 
+def finer(model, config):
+    """A reference has to be more precise than the run that is held against it.
+
+    Adam turns the rounding of a gradient near 0 into much of a step, which can put a replay in fp32 out by over 1e-3.
+    """
+    return model.double() if config.system.dtype == "float32" else model
+
+
 class Learner:
-    """As in mixed precision, Adam moves fp32 master weights, and the model has them rounded to the run's dtype.
+    """As in mixed precision, Adam moves master weights, and the model has them rounded to the run's dtype.
 
     That matters here: the tiny models start on bf16's grid, so a small first update changes no output.
     """
 
     def __init__(self, model, config, lr, warmup, steps):
         optim, self.dtype = config.optim, getattr(torch, config.system.dtype)
-        self.model, self.limit = model, optim.max_grad_norm
+        self.model, self.limit = finer(model, config), optim.max_grad_norm
         model.model.embed_tokens.padding_idx = None  # transformers would not learn the end token's embedding
         self.start, self.master = ({name: w.detach().clone() for name, w in model.named_parameters()} for _ in range(2))
         groups = [{"params": [p], "weight_decay": optim.weight_decay * (p.ndim > 1)} for p in self.master.values()]
@@ -66,7 +74,7 @@ def replay(run, folder):
     config = recipe.parse([str(run.path / "config.toml")])
     loss, optim, solo = config.loss, config.optim, config.critic.solo_steps
     policy = Learner(tiny.load_reference(folder), config, optim.lr, optim.warmup_steps, config.run.steps - solo)
-    frozen = {"reference": tiny.load_reference(folder), "teacher": tiny.load_reference(config.model.teacher or folder)}
+    frozen = [finer(tiny.load_reference(path), config) for path in (folder, config.model.teacher or folder)]
     critic_folder = {"policy": folder, "reward_model": config.reward.model}.get(config.critic.path, config.critic.path)
     critic = load_scalar_model(critic_folder)
     critic = Learner(critic, config, config.critic.lr, config.critic.warmup_steps, config.run.steps)
@@ -86,7 +94,7 @@ def replay(run, folder):
         with torch.no_grad():
             for e in episodes:
                 e.old, e.values = logprobs(policy.model, e)[0].tolist(), values(e).tolist()
-                e.reference, e.teacher = (logprobs(model, e)[0].tolist() for model in frozen.values())
+                e.reference, e.teacher = (logprobs(model, e)[0].tolist() for model in frozen)
         line, logged = set_advantages(episodes, config, kl_coef), defaultdict(list)
         for batch in mini_batches(everything, optim, config.run.seed, step):
             batch = [e for e in batch if e in episodes and (loss.truncated == "keep" or e.finish == "stop")]
@@ -168,7 +176,7 @@ def policy_loss(episodes, outputs, config, kl_coef):
         for t, advantage in enumerate(e.advantages):
             ratio = token_ratio = (logprobs[t] - e.old[t]).exp()
             if loss.surrogate == "sequence_clip":
-                ratio = (logprobs - torch.tensor(e.old)).mean().exp()
+                ratio = (logprobs - logprobs.new_tensor(e.old)).mean().exp()
             if loss.surrogate == "capped_weight":
                 clipped = ratio > loss.weight_cap
                 term = -min(ratio.item(), loss.weight_cap) * advantage * logprobs[t]
