@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import json
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -29,6 +30,7 @@ from minirl.engine.watchdog import BEAT_SECONDS, STACK_SIGNAL
 
 _COMPILE_SECONDS = 1800  # one compilation may take this long
 _ERROR_CHARACTERS = 20_000
+_CONNECT_SECONDS = 120  # how long a job of several nodes waits for a watchdog to reach the store
 _VERDICT_SECONDS = 30  # how long a failed rank waits to be ended
 
 
@@ -58,9 +60,13 @@ class Heartbeat:
     def __enter__(self) -> Self:
         progress.reset()
         rendezvous = self._rendezvous
-        roster = rendezvous.gather("status", asdict(self._status))
+        # A watchdog that has yet to hear the other nodes could blame the wrong rank, so the job waits for them all.
+        wait = _CONNECT_SECONDS if len(set(rendezvous.nodes)) > 1 else 0
+        limit = self._status.stall_seconds and self._status.stall_seconds + wait  # until this rank's first post
+        roster = rendezvous.gather("status", asdict(replace(self._status, stall_seconds=limit)))
         leader = rendezvous.nodes.index(rendezvous.nodes[rendezvous.rank])
-        address = rendezvous.gather("socket", self._start_watchdog(roster) if rendezvous.rank == leader else "")[leader]
+        address = self._start_watchdog(roster, wait) if rendezvous.rank == leader else ""
+        address = rendezvous.gather("socket", address)[leader]
         self._line, self._stacks = self._connect(address, "status"), self._connect(address, "stack")
         faulthandler.register(STACK_SIGNAL, self._stacks.fileno())  # needs no GIL
         torch._dynamo.callback_handler.register_start_callback(self._start_compiling)
@@ -93,7 +99,7 @@ class Heartbeat:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._watchdog.wait(2)
 
-    def _start_watchdog(self, roster: list[dict[str, Any]]) -> str:
+    def _start_watchdog(self, roster: list[dict[str, Any]], wait_seconds: float) -> str:
         address = os.path.join(tempfile.mkdtemp(prefix="minirl-", dir="/tmp"), "watchdog")  # the path must be short
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
@@ -102,6 +108,7 @@ class Heartbeat:
                 [sys.executable, "-P", "-m", "minirl.engine.watchdog"],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
                 # torchrun kills a rank's whole process group. Without torchrun, Ctrl-Z should suspend both.
                 start_new_session=self._launcher.is_torchrun,
@@ -113,9 +120,11 @@ class Heartbeat:
                 "listener": listener.fileno(),
                 "store": self._rendezvous.address,
             }
-        assert self._watchdog.stdin
+        assert self._watchdog.stdin and self._watchdog.stdout
         with self._watchdog.stdin as pipe:
             pipe.write(json.dumps(orders).encode())
+        with self._watchdog.stdout as pipe:
+            select.select([pipe], [], [], wait_seconds)  # it closes this once it has reached the store
         return address
 
     def _connect(self, address: str, kind: str) -> socket.socket:

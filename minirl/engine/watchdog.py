@@ -75,11 +75,15 @@ class _Watchdog:
                     rank.send(stop_signal)
             limit = max(status.stall_seconds for status in statuses) or float("inf")
             save_stalled = saving.seconds(saving_done(statuses)) >= limit
-            stalled = work.seconds(work_done(statuses)) >= limit or save_stalled
+            stalled = work.seconds((work_done(statuses), self._unheard())) >= limit or save_stalled
             failed = trouble.seconds(any(status.state in ("died", "failed") for status in statuses)) >= settle
             if stalled or failed or self._ended_elsewhere:
                 self._end(judge(statuses, save_stalled=save_stalled))
                 return
+
+    def _unheard(self) -> int:
+        """How many ranks have yet to post. A first post is progress."""
+        return sum(not rank.posts for rank in self._local.values())
 
     def _statuses(self) -> list[Status]:
         heard = self._remote | {number: (rank.posts, rank.status) for number, rank in self._local.items()}
@@ -144,6 +148,7 @@ class _Watchdog:
 
         with contextlib.suppress(DistError):  # with the store gone, the other nodes count as lost
             store = PrefixStore(prefix, TCPStore(host, port))
+            os.dup2(2, 1)  # closes the pipe on which the node's first rank waits for this
             others = [str(node) for node in set(self._node_of) - {self._node}]
             for posts in range(1, sys.maxsize):
                 own = [asdict(replace(r.status, silent_seconds=r.silent_seconds)) for r in self._local.values()]

@@ -6,6 +6,7 @@ The fault strikes once, in step 3 or in the save of that step, and writes the ti
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 
 from minirl.base.progress import progress
 from minirl.cli import main
-from minirl.engine import tensor_files
+from minirl.engine import heartbeat, tensor_files
 from minirl.engine.checkpoints import Checkpoints
 from minirl.engine.sharded import ShardedModel
 from minirl.rollout.runner import Runner
@@ -128,6 +129,11 @@ def plant():
     new_group, load = torch.distributed.new_group, ShardedModel.load
     torch.distributed.new_group = lambda **options: strike("joining", STEP) or new_group(**options)
     ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)
+    if FAULT == "freeze_node":  # as if the wait for the watchdog had run out
+        heartbeat._CONNECT_SECONDS = 0
+    if (FAULT, PLACE) == ("raise", "joining") and os.environ["RANK"] != RANK:  # the other node's watchdog is late
+        start = subprocess.Popen
+        subprocess.Popen = lambda command, **options: start(["sh", "-c", 'sleep 7; exec "$@"', "", *command], **options)
     if PLACE == "only save":  # or the next save would wait for this one, and stop the training
         save = Checkpoints.save
         Checkpoints.save = lambda self, metrics, carried: metrics["step"] == STEP and save(self, metrics, carried)

@@ -209,6 +209,13 @@ def test_two_nodes_reach_one_verdict(recipe, rank, kind, verb):
     assert verdicts(*jobs) == [f"rank {rank} {verb} in update at step 3"]
 
 
+def test_two_nodes_reach_one_verdict_though_one_watchdog_is_slow_to_start(recipe):
+    fault = Fault(recipe, 0, "raise", "joining")
+    with start_two_nodes(1, *fault.program) as jobs:
+        fault.assert_ended_in_time(*(job.wait() for job in jobs))
+    assert verdicts(*jobs) == ["rank 0 failed in start at step 0"]
+
+
 def test_a_node_that_freezes_before_its_first_post_is_named_by_the_other(recipe):
     fault = Fault(recipe, 1, "freeze_node", "joining")
     with start_two_nodes(1, *fault.program) as jobs:
