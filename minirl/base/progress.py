@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from minirl.base.errors import STOP_SIGNALS, Stopped
+from minirl.base.errors import STOP_SIGNALS, Stopped, UserError
 
 _BUSY_SHARE = 0.1  # of one core
 Probe = Callable[[], float]
@@ -116,6 +116,10 @@ class Progress:
         earlier = {number: signal.signal(number, note) for number in STOP_SIGNALS if not ignored(number)}
         try:
             yield
+        except Exception as error:
+            if not isinstance(error, Stopped | UserError) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+                earlier.clear()  # the watchdog will end this rank, and torchrun's SIGTERM must not do so first
+            raise
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)

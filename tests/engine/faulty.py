@@ -18,6 +18,7 @@ from minirl.cli import main
 from minirl.engine import heartbeat, tensor_files
 from minirl.engine.checkpoints import Checkpoints
 from minirl.engine.sharded import ShardedModel
+from minirl.rollout.rewards import Rewards
 from minirl.rollout.runner import Runner
 
 RANK, FAULT, PLACE, MARKER, *ARGUMENTS = sys.argv[1:]
@@ -129,6 +130,9 @@ def plant():
     new_group, load = torch.distributed.new_group, ShardedModel.load
     torch.distributed.new_group = lambda **options: strike("joining", STEP) or new_group(**options)
     ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)
+    if FAULT == "kill":  # torchrun's SIGTERM finds the other ranks while their own errors are on the way out
+        close = Rewards.close
+        Rewards.close = lambda self: time.sleep(1) or close(self)
     if FAULT == "freeze_node":  # as if the wait for the watchdog had run out
         heartbeat._CONNECT_SECONDS = 0
     if (FAULT, PLACE) == ("raise", "joining") and os.environ["RANK"] != RANK:  # the other node's watchdog is late
