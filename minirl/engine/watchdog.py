@@ -55,6 +55,14 @@ class _LocalRank:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.status.pid, number)
 
+    def look_for_process(self) -> None:
+        """A rank that has yet to connect has no socket whose closing would tell of its death."""
+        if not self.posts and self.status.state != "died":
+            try:
+                os.kill(self.status.pid, 0)
+            except (ProcessLookupError, PermissionError):
+                self.status = replace(self.status, died_at=time.time())
+
 
 class _Watchdog:
     def __init__(self, roster: list[Status], node_of: list[int], node: int) -> None:
@@ -69,6 +77,8 @@ class _Watchdog:
         settle = _SETTLE_SECONDS + (SILENT_SECONDS if self._remote else 0)
         while not all(rank.status.done for rank in self._local.values()):
             time.sleep(BEAT_SECONDS)
+            for rank in self._local.values():
+                rank.look_for_process()
             statuses = self._statuses()
             if stop_signal := max(status.stop_signal for status in statuses):
                 for rank in self._local.values():
@@ -124,7 +134,7 @@ class _Watchdog:
     def listen(self, listener: socket.socket) -> None:
         for _ in range(2 * len(self._local)):
             _in_background(self._read, listener.accept()[0])
-        shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)
+        _remove_folder_of(listener)
 
     def _read(self, connection: socket.socket) -> None:
         """Each rank has two connections. The first line of each says whose it is, and what it carries."""
@@ -160,6 +170,10 @@ class _Watchdog:
                 time.sleep(BEAT_SECONDS)
 
 
+def _remove_folder_of(listener: socket.socket) -> None:
+    shutil.rmtree(os.path.dirname(listener.getsockname()), ignore_errors=True)
+
+
 def _append(path: Path, text: str) -> None:
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -178,10 +192,11 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)  # these ask the ranks to save, which wants watching too
     orders = json.load(sys.stdin)
     watchdog = _Watchdog([Status(**status) for status in orders["roster"]], orders["node_of"], orders["node"])
-    _in_background(watchdog.listen, socket.socket(fileno=orders["listener"]))
+    _in_background(watchdog.listen, listener := socket.socket(fileno=orders["listener"]))
     if len(set(orders["node_of"])) > 1:
         _in_background(watchdog.swap_with_other_nodes, *orders["store"])
     watchdog.watch()
+    _remove_folder_of(listener)  # still there if a rank never came
     os._exit(0)  # a thread may be deep inside torch
 
 

@@ -130,6 +130,8 @@ def plant():
     new_group, load = torch.distributed.new_group, ShardedModel.load
     torch.distributed.new_group = lambda **options: strike("joining", STEP) or new_group(**options)
     ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)
+    start_watchdog = heartbeat.Heartbeat._start_watchdog
+    heartbeat.Heartbeat._start_watchdog = lambda *arguments: (start_watchdog(*arguments), strike("unheard", STEP))[0]
     if FAULT == "kill":  # torchrun's SIGTERM finds the other ranks while their own errors are on the way out
         close = Rewards.close
         Rewards.close = lambda self: time.sleep(1) or close(self)

@@ -84,6 +84,14 @@ def test_a_fault_before_the_first_step_is_named(recipe, kind, place, verb):
     assert verdicts(job)[0] in (fault.folder / "watchdog.txt").read_text()
 
 
+@pytest.mark.parametrize("kind", ["kill", "interrupt"])
+def test_a_watchdog_does_not_outlive_ranks_that_never_reached_it(recipe, kind):
+    fault = Fault(recipe, 0, kind, "unheard", "--system.stall-seconds", 0)
+    job = torchrun(2, *fault.program)
+    fault.assert_ended_in_time(job)
+    assert verdicts(job) == ["rank 0 died in start at step 0"]
+
+
 def test_a_console_that_nobody_reads_blocks_neither_training_nor_a_save_nor_the_verdict(recipe):
     run = recipe.parent / "run"
     command = [sys.executable, "-m", "minirl", "train", recipe, "--run.dir", run, "--run.steps", "100000", *BUSY]
