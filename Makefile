@@ -22,11 +22,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/.run: pyproject.toml
+.venv/.run: EXTRAS := plot
+.venv/.dev: EXTRAS := dev
+.venv/.run .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch==2.13.0 --editable ".[plot]"
-	touch $@
-
-.venv/.dev: .venv/.run
-	$(INSTALL) --editable ".[dev]"
-	touch $@
+	$(INSTALL) torch==2.13.0 --editable ".[$(EXTRAS)]"
+	touch .venv/.run $@
