@@ -57,6 +57,7 @@ def as_a_rank(
     except UserError as error:
         outcome = error  # it waits until the ranks can agree on who reports it
     with heartbeat:
+        heartbeat.wait_for_other_nodes()
         with progress.shown_by(computing()):
             ranks = Ranks.join(rendezvous)
         heartbeat.follow(ranks)

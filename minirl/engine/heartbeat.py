@@ -47,7 +47,7 @@ class Heartbeat:
         self._closing, self._lock = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._ticks, self._probes = 0, 0.0
-        self._compiling = contextlib.ExitStack()
+        self._compiling, self._cleanup = contextlib.ExitStack(), contextlib.ExitStack()
 
     def configure(self, config: Config) -> None:
         folder = "" if config.run.trial_steps else config.run.dir
@@ -60,20 +60,27 @@ class Heartbeat:
     def __enter__(self) -> Self:
         progress.reset()
         rendezvous = self._rendezvous
-        # A watchdog that has yet to hear the other nodes could blame the wrong rank, so the job waits for them all.
-        wait = _CONNECT_SECONDS if len(set(rendezvous.nodes)) > 1 else 0
-        limit = self._status.stall_seconds and self._status.stall_seconds + wait  # until this rank's first post
-        roster = rendezvous.gather("status", asdict(replace(self._status, stall_seconds=limit)))
+        roster = rendezvous.gather("status", asdict(self._status))
         leader = rendezvous.nodes.index(rendezvous.nodes[rendezvous.rank])
-        address = self._start_watchdog(roster, wait) if rendezvous.rank == leader else ""
-        address = rendezvous.gather("socket", address)[leader]
+        address = rendezvous.gather("socket", self._start_watchdog(roster) if rendezvous.rank == leader else "")[leader]
         self._line, self._stacks = self._connect(address, "status"), self._connect(address, "stack")
         faulthandler.register(STACK_SIGNAL, self._stacks.fileno())  # needs no GIL
         torch._dynamo.callback_handler.register_start_callback(self._start_compiling)
         torch._dynamo.callback_handler.register_end_callback(self._end_compiling)
         progress.on_change = self._post
         self._thread.start()
+        if not self._alone:  # torchrun sends this when another rank has gone, and to die of it would draw the blame
+            earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            self._cleanup.callback(signal.signal, signal.SIGTERM, earlier)
         return self
+
+    def wait_for_other_nodes(self) -> None:
+        """Until every watchdog has reached the store. One that cannot hear the others may blame the wrong rank."""
+        if len(set(self._rendezvous.nodes)) > 1:
+            with progress.shown_by(for_up_to(_CONNECT_SECONDS)):
+                if pipe := self._watchdog and self._watchdog.stdout:
+                    select.select([pipe], [], [], _CONNECT_SECONDS)  # it closes this once it is there
+                self._rendezvous.gather("watched", None)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error and not self._alone:
@@ -93,13 +100,12 @@ class Heartbeat:
         with contextlib.suppress(ValueError):  # torch.compiler.reset() removes them too
             torch._dynamo.callback_handler.remove_start_callback(self._start_compiling)
             torch._dynamo.callback_handler.remove_end_callback(self._end_compiling)
-        self._line.close()
-        self._stacks.close()
+        self._cleanup.close()
         if self._watchdog:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._watchdog.wait(2)
 
-    def _start_watchdog(self, roster: list[dict[str, Any]], wait_seconds: float) -> str:
+    def _start_watchdog(self, roster: list[dict[str, Any]]) -> str:
         address = os.path.join(tempfile.mkdtemp(prefix="minirl-", dir="/tmp"), "watchdog")  # the path must be short
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
@@ -123,12 +129,11 @@ class Heartbeat:
         assert self._watchdog.stdin and self._watchdog.stdout
         with self._watchdog.stdin as pipe:
             pipe.write(json.dumps(orders).encode())
-        with self._watchdog.stdout as pipe:
-            select.select([pipe], [], [], wait_seconds)  # it closes this once it has reached the store
+        self._cleanup.enter_context(self._watchdog.stdout)
         return address
 
     def _connect(self, address: str, kind: str) -> socket.socket:
-        connection = socket.socket(socket.AF_UNIX)
+        connection = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
         connection.connect(address)
         connection.sendall(f"{kind} {self._status.rank}\n".encode())
         return connection

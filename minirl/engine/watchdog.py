@@ -7,6 +7,7 @@ heard through torchrun's store, and each reaches the same verdict. On one node, 
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -51,13 +52,14 @@ class _LocalRank:
                 line.send(bytes([stop_signal]), socket.MSG_DONTWAIT)
 
     def signal(self, number: int) -> None:
-        if self.line:  # or the id may be another process's by now
+        self.look_for_process()
+        if self.status.died_at == math.inf:  # or the id may be another process's by now
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.status.pid, number)
 
     def look_for_process(self) -> None:
         """A rank that has yet to connect has no socket whose closing would tell of its death."""
-        if not self.posts and self.status.state != "died":
+        if not self.posts and self.status.died_at == math.inf:
             try:
                 os.kill(self.status.pid, 0)
             except (ProcessLookupError, PermissionError):
@@ -71,6 +73,7 @@ class _Watchdog:
         self._remote = {status.rank: (0, status) for status in roster if node_of[status.rank] != node}
         self._silence = [_Stillness() for _ in roster]
         self._ended = self._ended_elsewhere = False
+        self._importing = bool(self._remote)  # torch, without which the other nodes cannot be told of a failure
 
     def watch(self) -> None:
         work, saving, trouble = _Stillness(), _Stillness(), _Stillness()
@@ -83,17 +86,14 @@ class _Watchdog:
             if stop_signal := max(status.stop_signal for status in statuses):
                 for rank in self._local.values():
                     rank.send(stop_signal)
-            limit = max(status.stall_seconds for status in statuses) or float("inf")
+            limit = max(status.stall_seconds for status in statuses) or math.inf
             save_stalled = saving.seconds(saving_done(statuses)) >= limit
-            stalled = work.seconds((work_done(statuses), self._unheard())) >= limit or save_stalled
-            failed = trouble.seconds(any(status.state in ("died", "failed") for status in statuses)) >= settle
+            stalled = work.seconds(work_done(statuses)) >= limit or save_stalled
+            broken = any(status.state in ("died", "failed") for status in statuses)
+            failed = trouble.seconds(broken and not self._importing) >= settle
             if stalled or failed or self._ended_elsewhere:
                 self._end(judge(statuses, save_stalled=save_stalled))
                 return
-
-    def _unheard(self) -> int:
-        """How many ranks have yet to post. A first post is progress."""
-        return sum(not rank.posts for rank in self._local.values())
 
     def _statuses(self) -> list[Status]:
         heard = self._remote | {number: (rank.posts, rank.status) for number, rank in self._local.items()}
@@ -156,6 +156,7 @@ class _Watchdog:
     def swap_with_other_nodes(self, host: str, port: int, prefix: str) -> None:
         from torch.distributed import DistError, PrefixStore, TCPStore
 
+        self._importing = False
         with contextlib.suppress(DistError):  # with the store gone, the other nodes count as lost
             store = PrefixStore(prefix, TCPStore(host, port))
             os.dup2(2, 1)  # closes the pipe on which the node's first rank waits for this

@@ -17,6 +17,7 @@ from minirl.base.progress import progress
 from minirl.cli import main
 from minirl.engine import heartbeat, tensor_files
 from minirl.engine.checkpoints import Checkpoints
+from minirl.engine.rendezvous import Rendezvous
 from minirl.engine.sharded import ShardedModel
 from minirl.rollout.rewards import Rewards
 from minirl.rollout.runner import Runner
@@ -132,6 +133,10 @@ def plant():
     ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)
     start_watchdog = heartbeat.Heartbeat._start_watchdog
     heartbeat.Heartbeat._start_watchdog = lambda *arguments: (start_watchdog(*arguments), strike("unheard", STEP))[0]
+    gather = Rendezvous.gather
+    Rendezvous.gather = lambda self, topic, value: strike(topic, STEP) or gather(self, topic, value)
+    if (FAULT, PLACE) == ("kill", "loading") and os.environ["RANK"] != RANK:  # the others take long to load
+        ShardedModel.load = lambda *_: planted_sleep()
     if FAULT == "kill":  # torchrun's SIGTERM finds the other ranks while their own errors are on the way out
         close = Rewards.close
         Rewards.close = lambda self: time.sleep(1) or close(self)

@@ -224,6 +224,18 @@ def test_two_nodes_reach_one_verdict_though_one_watchdog_is_slow_to_start(recipe
     assert verdicts(*jobs) == ["rank 0 failed in start at step 0"]
 
 
+@pytest.mark.parametrize(
+    ("ranks", "rank", "place"),
+    [(1, 1, "unheard"), (2, 3, "watched"), (1, 0, "loading")],
+    ids=["before the ranks connect", "while the watchdogs connect", "with the store, while the models load"],
+)
+def test_a_death_as_two_nodes_start_ends_both_and_blames_no_other_rank(recipe, ranks, rank, place):
+    fault = Fault(recipe, rank, "kill", place, "--system.stall-seconds", 20)
+    with start_two_nodes(ranks, *fault.program) as jobs:
+        fault.assert_ended_in_time(*(job.wait(90) for job in jobs))
+    assert {verdict.split()[1] for verdict in verdicts(*jobs)} == {str(rank)}
+
+
 def test_a_node_that_freezes_before_its_first_post_is_named_by_the_other(recipe):
     fault = Fault(recipe, 1, "freeze_node", "joining")
     with start_two_nodes(1, *fault.program) as jobs:
