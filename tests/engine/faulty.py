@@ -131,9 +131,7 @@ def plant():
     new_group, load = torch.distributed.new_group, ShardedModel.load
     torch.distributed.new_group = lambda **options: strike("joining", STEP) or new_group(**options)
     ShardedModel.load = lambda *arguments: strike("loading", STEP) or load(*arguments)
-    start_watchdog = heartbeat.Heartbeat._start_watchdog
-    heartbeat.Heartbeat._start_watchdog = lambda *arguments: (start_watchdog(*arguments), strike("unheard", STEP))[0]
-    gather = Rendezvous.gather
+    gather = Rendezvous.gather  # each of its topics is a place
     Rendezvous.gather = lambda self, topic, value: strike(topic, STEP) or gather(self, topic, value)
     if (FAULT, PLACE) == ("kill", "loading") and os.environ["RANK"] != RANK:  # the others take long to load
         ShardedModel.load = lambda *_: planted_sleep()

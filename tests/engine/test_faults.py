@@ -86,7 +86,7 @@ def test_a_fault_before_the_first_step_is_named(recipe, kind, place, verb):
 
 @pytest.mark.parametrize("kind", ["kill", "interrupt"])
 def test_a_watchdog_does_not_outlive_ranks_that_never_reached_it(recipe, kind):
-    fault = Fault(recipe, 0, kind, "unheard", "--system.stall-seconds", 0)
+    fault = Fault(recipe, 0, kind, "socket", "--system.stall-seconds", 0)
     job = torchrun(2, *fault.program)
     fault.assert_ended_in_time(job)
     assert verdicts(job) == ["rank 0 died in start at step 0"]
@@ -226,7 +226,7 @@ def test_two_nodes_reach_one_verdict_though_one_watchdog_is_slow_to_start(recipe
 
 @pytest.mark.parametrize(
     ("ranks", "rank", "place"),
-    [(1, 1, "unheard"), (2, 3, "watched"), (1, 0, "loading")],
+    [(1, 1, "socket"), (2, 3, "watched"), (1, 0, "loading")],
     ids=["before the ranks connect", "while the watchdogs connect", "with the store, while the models load"],
 )
 def test_a_death_as_two_nodes_start_ends_both_and_blames_no_other_rank(recipe, ranks, rank, place):
