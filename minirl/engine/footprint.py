@@ -14,7 +14,7 @@ from minirl.engine.adam import PIECE
 from minirl.engine.plan import Plan, Setup, sizes_of
 from minirl.model.architecture import Architecture
 from minirl.model.folder import FILE_BYTES
-from minirl.model.head import CHUNK_TOKENS
+from minirl.model.head import chunk_tokens
 from minirl.rollout.picking import TILE
 
 ITEMS = (
@@ -212,7 +212,8 @@ class _Count:
         return tokens * elements * self._size
 
     def _logits(self, shape: Architecture, tokens: int) -> int:
-        return 0 if shape.scalar else min(tokens, CHUNK_TOKENS[self._setup.machine.device]) * shape.vocabulary
+        chunk = min(tokens, chunk_tokens(self._setup.machine.device, shape.vocabulary))
+        return 0 if shape.scalar else chunk * shape.vocabulary
 
     def decoding(self) -> float:
         setup, shape = self._setup, self._setup.shapes["policy"]

@@ -79,7 +79,8 @@ class Learner:
         parts = []
         for batch in _own_batches(self.model, objective.episodes, learns=True, whole_groups=objective.whole_groups):
             terms = self._terms(objective, batch)
-            (next(iter(terms.values())) * self.optimizer.loss_scale).backward()
+            with torch.autograd.set_multithreading_enabled(False):  # with one card, another thread only costs time
+                (next(iter(terms.values())) * self.optimizer.loss_scale).backward()
             parts.append({name: term.detach() for name, term in terms.items()})
         return parts
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from minirl.model.compiling import compiled_by_rows
 
-CHUNK_TOKENS = {"cuda": 2048, "cpu": 256}
+_CHUNK_TOKENS, _LEAST_CHUNK_LOGITS = {"cuda": 2048, "cpu": 256}, {"cuda": 2**22, "cpu": 2**16}
 IMPOSSIBLE = -1e30  # a logit with probability 0 which, unlike -inf, can be multiplied by that 0
 
 
@@ -64,7 +64,7 @@ def token_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Sof
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
-        parts = [_normalise(product(rows, weight.T), ids, softmax) for rows, ids in _chunks(hidden, targets)]
+        parts = [_normalise(product(rows, weight.T), ids, softmax) for rows, ids in _chunks(weight, hidden, targets)]
         logprobs, log_divisors, entropies = (torch.cat(part) for part in zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, targets, log_divisors, entropies)
         ctx.softmax = softmax
@@ -74,7 +74,7 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
         hidden, weight, *by_token = ctx.saved_tensors
         hidden_grads, weight_grad = [], torch.zeros_like(weight, dtype=torch.float32)
-        for rows, *rest in _chunks(hidden, *by_token, *upstream):
+        for rows, *rest in _chunks(weight, hidden, *by_token, *upstream):
             grad = _logit_gradient(product(rows, weight.T), *rest, softmax=ctx.softmax, dtype=weight.dtype)
             hidden_grads.append(grad @ weight)
             _add_product(weight_grad, grad.T, rows)
@@ -82,8 +82,13 @@ class _ChunkedHead(torch.autograd.Function):
         return torch.cat(hidden_grads), weight_grad.to(weight.dtype), None, None
 
 
-def _chunks(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    count = math.ceil(len(tensors[0]) / CHUNK_TOKENS[tensors[0].device.type])
+def chunk_tokens(device: str, vocabulary: int) -> int:
+    """More for a tiny vocabulary, whose chunks would take longer to launch than to compute."""
+    return max(_CHUNK_TOKENS[device], _LEAST_CHUNK_LOGITS[device] // vocabulary)
+
+
+def _chunks(weight: Tensor, *tensors: Tensor) -> Iterator[list[Tensor]]:
+    count = math.ceil(len(tensors[0]) / chunk_tokens(weight.device.type, len(weight)))
     for parts in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):
         yield [part.detach().clone() for part in parts]  # compiled code is specific to a view's offset and base
 

@@ -115,7 +115,8 @@ class PreferenceLoss(Objective):
 
 def is_flat(group: Sequence[Episode]) -> bool:
     """Whether no token in the group has an advantage."""
-    return not any(episode.per_token["advantage"].any() for episode in group if episode.advantage is not None)
+    credited = (episode for episode in group if episode.advantage is not None)
+    return not any(e.advantage or np.count_nonzero(e.per_token["advantage"].numpy()) for e in credited)
 
 
 def _counted(episodes: Sequence[Episode], config: Config) -> list[Episode]:

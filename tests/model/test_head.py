@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minirl.model.head import CHUNK_TOKENS, Softmax, token_logprobs
+from minirl.model import head
+from minirl.model.head import Softmax, chunk_tokens, token_logprobs
 from tests import tiny
 
 
@@ -12,7 +13,7 @@ from tests import tiny
 @pytest.mark.parametrize("with_entropy", [False, True])
 def test_chunked_equals_plain(device, chunks, with_entropy):
     torch.manual_seed(0)
-    count, known = int(chunks * CHUNK_TOKENS[device.type]), 500
+    count, known = int(chunks * chunk_tokens(device.type, 512)), 500
     hidden, weight = (torch.randn(rows, 32).to(device, tiny.dtype_on(device)).requires_grad_() for rows in (count, 512))
     targets, upstream = (
         torch.randint(known, (count,), device=device),
@@ -45,7 +46,7 @@ def test_no_tokens_by_vocabulary_tensor_is_whole(monkeypatch):
                 self.elements = max(self.elements, result.numel())
             return result
 
-    monkeypatch.setitem(CHUNK_TOKENS, "meta", max(CHUNK_TOKENS.values()))
+    monkeypatch.setattr(head, "chunk_tokens", lambda _, vocabulary: chunk_tokens("cuda", vocabulary))
     tokens, vocabulary, meta = 8192, 150_000, torch.device("meta")
     hidden, weight = (torch.empty(rows, 64, device=meta, requires_grad=True) for rows in (tokens, vocabulary))
     targets = torch.empty(tokens, dtype=torch.long, device=meta)
