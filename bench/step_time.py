@@ -37,7 +37,7 @@ def times_math(factor: float) -> Callable[[Result, dict[str, Result]], bool]:
 
 CASES = {
     "tiny": Case("tiny"),
-    "math": Case("math", bar=lambda own, _: own["seconds"] <= 5.2),
+    "math": Case("math", bar=lambda own, _: own["seconds"] <= 5.2 and own["launch_to_first_step_seconds"] <= 90),
     "long": Case("long", bar=lambda own, _: own["seconds"] <= 10),
     "long-7b": Case("long-7b"),
     "sft": Case(
