@@ -29,6 +29,8 @@ class Case(NamedTuple):
     bar: Callable[[Result, dict[str, Result]], bool] = lambda own, earlier: True
     cycle: int = 1
     """Steps that differ by design, and count as one: in the warm-up, and by their mean."""
+    least_steps: int = 3
+    """A figure needs this many timed steps. One is enough where a step takes over 20 s."""
 
 
 def times_math(factor: float) -> Callable[[Result, dict[str, Result]], bool]:
@@ -39,6 +41,7 @@ CASES = {
     "tiny": Case("tiny"),
     "math": Case("math", bar=lambda own, _: own["seconds"] <= 5.2 and own["launch_to_first_step_seconds"] <= 90),
     "long": Case("long", bar=lambda own, _: own["seconds"] <= 10),
+    "reason": Case("reason", least_steps=1),
     "long-7b": Case("long-7b"),
     "sft": Case(
         "sft",
@@ -66,7 +69,7 @@ def mean_of(key: str, steps: list[dict[str, float]]) -> float:
 
 def measure(name: str, args: argparse.Namespace, overrides: list[str]) -> Result:
     case = CASES[name]
-    last = case.cycle * (1 + args.steps)
+    last = case.cycle * (1 + (args.steps or case.least_steps))
     flags = [
         *settings(case.workload, args.folder, steps=1000),
         *case.flags,
@@ -94,12 +97,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--trace", action="store_true", help="profile one step more")
-    parser.add_argument("--steps", type=int, default=3, help="to time after the warm-up; at least 3")
+    parser.add_argument(
+        "--steps", type=int, help="to time after the warm-up; the default and least is 3, or 1 for reason"
+    )
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"), help="where workloads are kept")
     args, overrides = parser.parse_known_args()
-    if args.steps < 3:
-        parser.error("a figure takes at least three steps")
+    least_steps = max(CASES[name].least_steps for name in args.cases)
+    if args.steps is not None and args.steps < least_steps:
+        parser.error(f"--steps must be at least {least_steps} for these cases")
     if any(name.startswith("math-") and "math" not in args.cases[:place] for place, name in enumerate(args.cases)):
         parser.error("the cases that begin with math- are held against math, so give that first")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
