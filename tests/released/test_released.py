@@ -1,0 +1,77 @@
+"""What a release stored still opens, and a program that follows its docs still works."""
+
+import json
+import re
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import minirl
+from minirl.cli import main
+from tests import tiny
+
+RELEASE = Path(__file__).parent / "0.1.0"
+MADE_IN = "/tmp/minirl-0.1.0"
+RUNS = ["grpo", "ppo", "sft"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    """The tests work in a copy of the release's folder, as if the runs had been made there."""
+    copy = shutil.copytree(RELEASE, tmp_path.resolve() / "copy")
+    for path in copy.glob("runs/*/config.toml"):
+        path.write_text(path.read_text().replace(MADE_IN, str(copy)))
+    monkeypatch.chdir(copy)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_goes_on_as_it_did_in_the_release(name, capsys):
+    for later in ("model", "checkpoints/step-000004"):
+        shutil.rmtree(f"runs/{name}/{later}")
+    main(["train", f"{name}.toml"])
+    assert "resuming from step 2" in capsys.readouterr().out
+    tiny.Run(Path("runs", name)).assert_same(tiny.Run(RELEASE / "runs" / name), RELEASE / "model")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_takes_more_steps_from_its_own_config_in_another_dtype(name):
+    main(["train", f"runs/{name}/config.toml", "--run.steps", "5", "--system.dtype", "bfloat16"])
+    before, after = tiny.Run(RELEASE / "runs" / name), tiny.Run(Path("runs", name))
+    assert after.metrics[:-1] == before.metrics
+    assert after.metrics[-1]["step"] == 5 and after.metrics[-1]["grad_norm"] > 0
+    kept = Path("runs", name, "model-step-4/model.safetensors")
+    assert kept.read_bytes() == (before.path / "model/model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_exports_as_the_release_did(name):
+    shutil.rmtree("model")
+    main(["export", f"runs/{name}", "--output", "exported"])
+    ours, theirs = (load_file(path / "model.safetensors") for path in (Path("exported"), Path("runs", name, "model")))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert tiny.tokenizer_of(Path("exported").resolve()).chat_template == tiny.TEMPLATE
+    assert tiny.load_reference("exported").generation_config.eos_token_id == [tiny.END]
+
+
+def test_a_program_that_uses_every_public_name_runs():
+    assert len(set(re.findall(r"\bminirl\.([a-zA-Z]\w+)", Path("program.py").read_text()))) == 14
+    runpy.run_path("program.py")
+
+
+def test_every_setting_and_named_value_is_accepted():
+    for name, values in json.loads(Path("settings.json").read_text()).items():
+        for value in values:
+            found = minirl.configure(settings={name: value})
+            for part in name.split("."):
+                found = getattr(found, part)
+            assert json.loads(json.dumps(found)) == value or name == "run.dir", name  # an empty one is filled in
+
+
+@pytest.mark.parametrize("recipe", sorted(path.name for path in RELEASE.glob("recipes/*.toml")))
+def test_a_shipped_recipe_is_understood(recipe):
+    assert minirl.configure(Path("recipes", recipe)).model.path in Path("recipes", recipe).read_text()
