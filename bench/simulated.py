@@ -1,10 +1,12 @@
-"""Run a trial as rank 0 of a simulated world, on one card: true sizes, FSDP2's real streams, and no traffic.
+"""Run a trial as rank 0 of a simulated world, on one GPU: true sizes, FSDP2's real streams, and no traffic.
 
     python bench/simulated.py RANKS [RECIPE] --run.trial-steps 2 [--section.key VALUE ...]
 
 torch's fake process group stands in for NCCL, and the other ranks are taken to have what this one has.
+The console shows the same lines as a trial of `minirl train`.
 """
 
+import argparse
 import copy
 import math
 import os
@@ -19,8 +21,9 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from minirl import recipe, rl, supervised
-from minirl.algorithms import is_supervised
+from minirl import launch, recipe
+from minirl.base.errors import UserError
+from minirl.config import Config
 from minirl.data.episode import Episode
 from minirl.engine import learner
 from minirl.engine.ranks import Ranks
@@ -54,18 +57,30 @@ def reduce_scatter(output: torch.Tensor, input: torch.Tensor, **_: Any) -> None:
     output.copy_(input[: len(output)])
 
 
-def main() -> None:
-    count, config = int(sys.argv[1]), recipe.parse(sys.argv[2:])
+def simulate(world_size: int, config: Config) -> None:
     if not config.run.trial_steps:
-        sys.exit("Only a trial can be simulated. Give --run.trial-steps.")
+        raise UserError("Only a trial can be simulated. Give --run.trial-steps.")
     if config.rollout.extra_groups:
-        sys.exit("Carried rollouts cannot be simulated.")
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
+        raise UserError("Partial rollouts cannot be simulated. Set --rollout.extra-groups 0.")
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     dist.all_gather_into_tensor = dist.all_gather_single = all_gather
     dist.reduce_scatter_tensor = dist.reduce_scatter_single = reduce_scatter
     learner.deal = dealt
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    (supervised if is_supervised(config) else rl).train(config, Simulated(0, list(range(count)), device))
+    ranks = Simulated(0, list(range(world_size)), device)
+    launch.run_loop(config, ranks)
+    ranks.leave()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("ranks", type=int)
+    parser.add_argument("settings", nargs=argparse.REMAINDER, help="a recipe and flags, as for minirl train")
+    args = parser.parse_args()
+    try:
+        simulate(args.ranks, recipe.parse(args.settings))
+    except UserError as error:
+        sys.exit(f"error: {error}")
 
 
 if __name__ == "__main__":
