@@ -19,7 +19,7 @@ from datasets import Dataset
 from reward import parity_reward
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-from workload import WORKLOADS
+from workload import WORKLOADS, Workload, read_rows
 
 GPU = torch.cuda.is_available()
 SFT_SEQUENCE_TOKENS = 1024
@@ -39,25 +39,22 @@ class Meter(TrainerCallback):
         if GPU:
             torch.cuda.synchronize()
         self.times.append(time.perf_counter())
-        self._note(f"step {len(self.times) - 1} ends")
+        self.note(f"step {len(self.times) - 1} ends")
 
     def reward(self, completions: list, completion_ids: list[list[int]], **_: Any) -> list[float]:
         self.completion_tokens.append(sum(map(len, completion_ids)))
-        self._note(f"{self.completion_tokens[-1]} tokens sampled")
+        self.note(f"{self.completion_tokens[-1]} tokens sampled")
         return parity_reward(completions)
 
-    def _note(self, event: str) -> None:
+    def note(self, event: str) -> None:
         print(f"{event} at {time.perf_counter() - self.times[0]:.1f} s", file=sys.stderr)
 
 
-def make_trainer(args: argparse.Namespace, meter: Meter) -> Trainer:
-    workload = WORKLOADS[args.workload]
-    rows = [json.loads(line) for line in (args.folder / "train.jsonl").read_text().splitlines()]
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(args.folder / "model")
-    model = AutoModelForCausalLM.from_pretrained(args.folder / "model", dtype=getattr(torch, args.dtype))
-    common = dict(
+def trainer_settings(args: argparse.Namespace, steps: int) -> dict[str, Any]:
+    """Return the settings that TRL gets for any algorithm, with vLLM or without."""
+    return dict(
         output_dir=str(args.folder / "trl"),
-        max_steps=args.steps,
+        max_steps=steps,
         learning_rate=1e-6,
         per_device_train_batch_size=args.micro_batch,
         gradient_checkpointing=not args.no_checkpointing,
@@ -68,6 +65,31 @@ def make_trainer(args: argparse.Namespace, meter: Meter) -> Trainer:
         logging_strategy="no",
         disable_tqdm=True,
     )
+
+
+def grpo_settings(workload: Workload, micro_batch: int) -> dict[str, Any]:
+    """Return the settings with which one GRPO update takes one step's completions."""
+    return dict(
+        gradient_accumulation_steps=workload.prompts_per_step * workload.group_size // micro_batch,
+        num_generations=workload.group_size,
+        max_completion_length=workload.max_completion,
+        beta=workload.kl_coef,
+    )
+
+
+def peak_memory() -> dict[str, float | None]:
+    return {
+        "peak_allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if GPU else None,
+        "peak_reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1) if GPU else None,
+    }
+
+
+def make_trainer(args: argparse.Namespace, meter: Meter) -> Trainer:
+    workload = WORKLOADS[args.workload]
+    rows = read_rows(args.folder)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(args.folder / "model")
+    model = AutoModelForCausalLM.from_pretrained(args.folder / "model", dtype=getattr(torch, args.dtype))
+    common = trainer_settings(args, args.steps)
     inputs = dict(train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[meter])
     if args.workload == "sft":
         config = SFTConfig(
@@ -80,10 +102,7 @@ def make_trainer(args: argparse.Namespace, meter: Meter) -> Trainer:
         return SFTTrainer(model, args=config, **inputs)
     config = GRPOConfig(
         **common,
-        gradient_accumulation_steps=workload.prompts_per_step * workload.group_size // args.micro_batch,
-        num_generations=workload.group_size,
-        max_completion_length=workload.max_completion,
-        beta=workload.kl_coef,
+        **grpo_settings(workload, args.micro_batch),
         use_transformers_continuous_batching=args.continuous,
     )
     return GRPOTrainer(model, reward_funcs=meter.reward, args=config, **inputs)
@@ -115,8 +134,7 @@ def main() -> None:
         "seconds_per_step": round(seconds / steps, 3),
         "tokens_per_step": tokens // steps,
         "tokens_per_second": round(tokens / seconds),
-        "peak_allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1) if GPU else None,
-        "peak_reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 1) if GPU else None,
+        **peak_memory(),
     }
     print(json.dumps(result))
 
