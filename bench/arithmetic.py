@@ -11,6 +11,7 @@ Accuracy is measured by transformers, on the exported folders. The script prints
 import argparse
 import contextlib
 import json
+import math
 import random
 import sys
 import time
@@ -30,6 +31,7 @@ DIGITS, NEW_TOKENS = 5, 60
 SFT_ROWS, RL_ROWS, HELD_OUT_ROWS = 30_000, 10_000, 1000  # no sum is in two of them
 SFT_STEPS, SAVE_EVERY, RL_STEPS = 400, 10, 60
 START_RL_AT, MOST_AFTER_SFT, LEAST_GAIN = 0.3, 0.6, 0.15
+MEASURE_BELOW_LOSS = 0.1  # with a higher loss, hardly a sum comes out right
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '?' if m.role == 'user' else eos_token }}{% endfor %}"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -87,7 +89,7 @@ def fine_tune(folder: Path, seed: int, held_out: list[dict[str, Any]]) -> tuple[
     settings |= {"run.eval-every": SAVE_EVERY, "run.save-every": SAVE_EVERY, "run.keep-checkpoints": SFT_STEPS}
     curve = {}
     for line in train(folder, "sft", settings):
-        if line["step"] and line.get("eval_loss", 1) < 0.1:  # with a higher loss, hardly a sum comes out right
+        if line["step"] and line.get("eval_loss", math.inf) < MEASURE_BELOW_LOSS:
             model = folder / "sft" / f"model-step-{line['step']}"
             if not model.exists():
                 cli.main(["export", str(folder / "sft"), f"--step={line['step']}"])

@@ -33,10 +33,14 @@ def row(cards: int, sharding: str, folder: str) -> list[str]:
     return [str(cards), sharding, f"{plan.gather}, {plan.reduce}", *figures]
 
 
-if __name__ == "__main__":
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         config_of("Qwen2.5-7B").save_pretrained(folder)
         cases = (8, "full"), (64, "full"), (64, "hybrid"), (512, "full"), (512, "hybrid")
         rows = [row(*case, folder) for case in cases]
     for cells in [COLUMNS, ["---"] * len(COLUMNS), *rows]:
         print(f"| {' | '.join(cells)} |")
+
+
+if __name__ == "__main__":
+    main()

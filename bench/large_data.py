@@ -55,7 +55,7 @@ def measure(path: Path, model: str) -> dict[str, object]:
     return {"file": path.name, "file_mib": path.stat().st_size >> 20, "seconds": seconds, "memory_mib": mib}
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -64,3 +64,7 @@ if __name__ == "__main__":
         for path in sorted(write(Path(name), args.rows)):
             with multiprocessing.get_context("spawn").Pool(1) as process:
                 print(json.dumps(process.apply(measure, (path, args.model))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -26,14 +26,17 @@ from minirl.rollout.runner import MOST_STEPS, Cursor, Runner
 
 BATCH, KEYS, REPEATS, BAR = 256, 600, 15, 1.2
 CUTS = {"plain": {}, "top-p 0.9": {"top_p": 0.9}, "top-p 0.9, top-k 50": {"top_p": 0.9, "top_k": 50}}
+ARCHITECTURE = WORKLOADS["math"].architecture
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def make_runner(cut: dict[str, float]) -> Runner:
     with tempfile.TemporaryDirectory() as folder:
-        config_of(WORKLOADS["math"].architecture).save_pretrained(folder)
-        shape, device = Architecture.read(Path(folder, "config.json")), torch.device("cuda")
+        config_of(ARCHITECTURE).save_pretrained(folder)
+        shape, device = Architecture.read(Path(folder, "config.json")), torch.device(DEVICE)
     softmax = Softmax(1.0, range(shape.vocabulary), shape.vocabulary, device)
-    pool = KVPool(shape, BATCH * (KEYS + MOST_STEPS), torch.bfloat16, device)
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+    pool = KVPool(shape, BATCH * (KEYS + MOST_STEPS), dtype, device)
     for keys, values in pool.blocks:
         keys.normal_(), values.normal_()
     runner = Runner(shape, pool, Picker(RolloutConfig(**cut), softmax), BATCH)
@@ -52,8 +55,13 @@ def milliseconds(runner: Runner) -> float:
     return round(1000 * statistics.median(times) / MOST_STEPS, 3)
 
 
-if __name__ == "__main__":
+def main() -> None:
     results = {name: milliseconds(make_runner(cut)) for name, cut in CUTS.items()}
-    print(json.dumps({"device": torch.cuda.get_device_name(), "milliseconds": results}))
+    device = torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"
+    print(json.dumps({"device": device, "milliseconds": results}))
     if max(results.values()) > BAR * results["plain"]:
         sys.exit(f"A cut costs more than {BAR - 1:.0%}.")
+
+
+if __name__ == "__main__":
+    main()

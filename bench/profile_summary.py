@@ -25,5 +25,9 @@ def summarise(path: Path) -> dict[str, Any]:
     return {"traced_seconds": round(step["dur"] / 1e6, 3), "busy": round(busy / step["dur"], 3), "kernels": largest}
 
 
-if __name__ == "__main__":
+def main() -> None:
     print(json.dumps(summarise(Path(sys.argv[1])), indent=2))
+
+
+if __name__ == "__main__":
+    main()
