@@ -57,7 +57,7 @@ def torment(job: subprocess.Popen[str], steps: int, kill_every: int) -> tuple[li
             alarm.cancel()
             alarm = threading.Timer(HANG_SECONDS, job.terminate)
             alarm.start()
-            with contextlib.suppress(FileNotFoundError):  # the line may be from ranks that are dead by now
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the line's ranks may be dead by now
                 lives[-1].append(resident_mib(pids := rank_pids(job.pid)))
                 if next_kill <= int(match[1]) < steps - WINDOW and len(lives) > kills:
                     time.sleep(generator.uniform(0, 1))  # to land anywhere in a step
@@ -91,6 +91,11 @@ def main() -> None:
         for life in lives
         if len(life) > 4 * WINDOW
     ]
+    if not ends:
+        sys.exit(
+            f"The job ended with code {job.returncode}, and never ran more than {4 * WINDOW} steps on end, so its "
+            "memory cannot be judged. If the code is 0, raise --steps and --kill-every."
+        )
     growth = max(late / early - 1 for early, late in [*ends, (ends[0][0], ends[-1][1])])
     every_step = list(range(1, args.steps + 1))
     episodes = WORKLOADS["tiny"].prompts_per_step * WORKLOADS["tiny"].group_size
