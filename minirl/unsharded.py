@@ -12,6 +12,7 @@ from minirl.data.packing import deal, pack
 from minirl.engine.plan import Plan
 from minirl.engine.sharded import forward
 from minirl.model.head import Softmax
+from minirl.model.rounding import copy_rounded
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta
 from minirl.rollout.sampler import Sampler
 from minirl.start.models import Source
@@ -27,7 +28,7 @@ def load_sampler(source: Source, rollout: RolloutConfig, plan: Plan, device: tor
 def load_module(source: Source, dtype: torch.dtype, device: torch.device) -> LanguageModel | ScalarModel:
     module = on_meta(source.shape).to(dtype).to_empty(device=device)
     for name, weight in _weights(source):
-        module.get_parameter(name).data.copy_(weight)
+        copy_rounded(module.get_parameter(name).data, weight, name)
     return module
 
 

@@ -26,10 +26,7 @@ def finer(model, config):
 
 
 class Learner:
-    """As in mixed precision, Adam moves master weights, and the model has them rounded to the run's dtype.
-
-    That matters here: the tiny models start on bf16's grid, so a small first update changes no output.
-    """
+    """As in mixed precision, Adam moves master weights, and the model has them rounded to the run's dtype."""
 
     def __init__(self, model, config, lr, warmup, steps):
         optim, self.dtype = config.optim, getattr(torch, config.system.dtype)
@@ -41,6 +38,11 @@ class Learner:
         warmup = math.ceil(warmup * steps if warmup < 1 else warmup)
         kind = {"constant": "constant_with_warmup"}.get(optim.schedule, optim.schedule)
         self.schedule = transformers.get_scheduler(kind, self.adam, warmup, steps)
+        self.round()
+
+    def round(self):
+        rounded = {name: tiny.dithered(weight, name, self.dtype) for name, weight in self.master.items()}
+        self.model.load_state_dict(rounded, strict=False)
 
     def update(self, loss):
         self.model.zero_grad()
@@ -49,7 +51,7 @@ class Learner:
         for name, weight in self.model.named_parameters():
             self.master[name].grad = weight.grad
         self.adam.step()
-        self.model.load_state_dict({name: weight.to(self.dtype) for name, weight in self.master.items()}, strict=False)
+        self.round()
         return norm
 
     def end_step(self):

@@ -3,8 +3,10 @@
 import functools
 import json
 import random
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -122,6 +124,21 @@ def error(ours, reference):
     ours, reference = (torch.as_tensor(x).detach().double().cpu() for x in (ours, reference))
     assert ours.shape == reference.shape
     return ((ours - reference).norm() / reference.norm()).item()
+
+
+def dithered(weight, name, dtype):
+    """The rounding that docs/precision.md defines, by arithmetic on values and not on their bits."""
+    if dtype == torch.float32:
+        return weight.float()
+    hashed = np.arange(weight.numel(), dtype=np.uint32) + np.uint32(zlib.crc32(name.encode()))
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        hashed = hashed * np.uint32(multiplier)
+        hashed = hashed ^ (hashed.view(np.int32) >> 16).view(np.uint32)
+    digits = {torch.bfloat16: 8, torch.float16: 11}[dtype]
+    noise = hashed / 2 ** (24 - digits) % 1
+    fraction, exponent = np.frexp(weight.detach().cpu().float().double().flatten().numpy())
+    rounded = np.ldexp(np.copysign(np.floor(np.abs(fraction) * 2**digits + noise), fraction), exponent - digits)
+    return torch.from_numpy(rounded).view(weight.shape).to(dtype)
 
 
 def write_rows(path, rows):

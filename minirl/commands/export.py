@@ -10,6 +10,7 @@ from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.tensor_files import read_into
 from minirl.model.architecture import Architecture
 from minirl.model.folder import Description, FolderWriter
+from minirl.model.rounding import copy_rounded
 from minirl.model.transformer import on_meta
 
 
@@ -33,8 +34,11 @@ def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype
     writer = FolderWriter(output.resolve(), shapes, Description(checkpoint, {}, Tokenizer(checkpoint).end_ids, dtype))
     writer.begin()
     for file, names in writer.files.items():
-        tensors = {name: torch.empty(shapes[name].shape, dtype=dtype) for name in names}
-        read_into({f"policy/weight/{name}": tensor for name, tensor in tensors.items()}, checkpoint)
+        masters = {name: torch.empty(shapes[name].shape) for name in names}
+        read_into({f"policy/weight/{name}": master for name, master in masters.items()}, checkpoint)
+        tensors = {}
+        for name in names:  # each master is freed as soon as it is rounded
+            tensors[name] = copy_rounded(torch.empty(shapes[name].shape, dtype=dtype), masters.pop(name), name)
         writer.write(file, tensors)
     writer.finish()
     return output

@@ -1,6 +1,5 @@
 """The policy's shards as a Hugging Face folder. The host holds one file's worth of tensors at a time."""
 
-import math
 from pathlib import Path
 from typing import cast
 
@@ -11,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from minirl.base.progress import progress
 from minirl.engine.ranks import Ranks
-from minirl.engine.sharded import local
+from minirl.engine.sharded import all_gather_input
 from minirl.model.folder import Description, FolderWriter
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
@@ -26,7 +25,7 @@ def export(module: nn.Module, folder: Path, description: Description, ranks: Ran
     for file, names in writer.files.items():
         tensors = {}
         for name in names:
-            whole = _gather(parameters[name], description.dtype)
+            whole = _gather(parameters[name], name, description.dtype)
             if ranks.is_first:
                 tensors[name] = whole.cpu()
             progress.tick(whole)
@@ -34,13 +33,11 @@ def export(module: nn.Module, folder: Path, description: Description, ranks: Ran
     ranks.on_first(writer.finish)
 
 
-def _gather(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+def _gather(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     """As FSDP2 does it. `DTensor.full_tensor` takes another route, which gloo cannot serve for a GPU."""
-    group, shard = cast(DTensor, parameter).device_mesh.get_group("shard"), local(parameter).to(dtype)
+    group, shard = cast(DTensor, parameter).device_mesh.get_group("shard"), all_gather_input(parameter, name, dtype)()
     if group.size() == 1:
         return shard
-    rows = math.ceil(len(parameter) / group.size())
-    padded, whole = (shard.new_zeros(count, *shard.shape[1:]) for count in (rows, rows * group.size()))
-    padded[: len(shard)] = shard
-    _all_gather(whole, padded, group)
+    whole = shard.new_empty(len(shard) * group.size(), *shard.shape[1:])
+    _all_gather(whole, shard, group)
     return whole[: len(parameter)]

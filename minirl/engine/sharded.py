@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -27,6 +27,7 @@ from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_blocks
 from minirl.model.folder import Weights
 from minirl.model.head import Softmax
+from minirl.model.rounding import copy_rounded
 from minirl.model.transformer import LanguageModel, ScalarModel, new_scalar_head, on_meta
 
 
@@ -59,18 +60,20 @@ class ShardedModel:
         self.module.to_empty(device=ranks.device)
         self._shards_of_weights = list(self.module.parameters())  # while it is gathered, the module lists whole ones
         self._on_host: list[Tensor] = []
+        if trained and plan.dtype != "float32":
+            for name, parameter in self.module.named_parameters():
+                _gather_rounded(parameter, name, plan.torch_dtype)
 
     def load(self, weights: Weights | None, seed: int) -> None:
         """Reads this rank's rows, and no others. `seed` decides a scalar head that the weights lack."""
         parameters = self.module.named_parameters()
         for name, parameter in progress.counted(parameters, len(self._shards_of_weights), "loading"):
             if len(shard := local(parameter)):
-                count = math.ceil(len(parameter) / self.shards)  # FSDP2 cuts as torch.chunk does
-                rows = slice(first := self.ranks.rank % self.shards * count, first + len(shard))
+                first, _ = _padded_rows(parameter)
                 if weights is None:  # a trial
                     shard.normal_(float("norm" in name), 0.02)
                 elif name in weights:
-                    shard.copy_(weights.read(name, rows))
+                    copy_rounded(shard, weights.read(name, slice(first, first + len(shard))), name, first)
                 else:
                     shard.copy_(new_scalar_head(self.shape.width, seed))
             if self.role not in UPDATE_PHASES and self.plan.frozen_models == "host":
@@ -141,6 +144,43 @@ def forward(module: LanguageModel | ScalarModel, batch: MicroBatch, softmax: Sof
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows of a sharded parameter or gradient, outside autograd."""
     return cast(DTensor, tensor)._local_tensor.detach()
+
+
+def all_gather_input(parameter: Tensor, name: str, dtype: torch.dtype) -> Callable[[], Tensor]:
+    """Return a function that gives this rank's present rows, rounded to `dtype` and padded to the longest shard."""
+    shard, (first, count) = local(parameter), _padded_rows(parameter)
+
+    def rounded() -> Tensor:
+        if len(shard) == count:
+            return copy_rounded(torch.empty_like(shard, dtype=dtype), shard, name, first)
+        padded = shard.new_zeros((count, *shard.shape[1:]), dtype=dtype)
+        copy_rounded(padded[: len(shard)], shard, name, first)
+        return padded
+
+    return rounded
+
+
+def _padded_rows(parameter: Tensor) -> tuple[int, int]:
+    """Return this rank's first row, and the rows in the longest shard. FSDP2 cuts as `torch.chunk` does."""
+    mesh = cast(DTensor, parameter).device_mesh
+    count = math.ceil(len(parameter) / mesh.size(-1))
+    return mesh.get_local_rank("shard") * count, count
+
+
+def _gather_rounded(parameter: Tensor, name: str, dtype: torch.dtype) -> None:
+    """Have FSDP2 gather a master weight with dithered rounding, in place of its own cast to the nearest value.
+
+    These two attributes of a shard are FSDP2's all-gather extension. It tells their forms apart by their signatures.
+    """
+    rounded = all_gather_input(parameter, name, dtype)
+
+    def before(mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[tuple[Tensor], None]:
+        return (rounded(),), None
+
+    def after(gathered: tuple[Tensor], metadata: None, dtype: Any, *, out: Any = None) -> tuple[Tensor, tuple[()]]:
+        return gathered[0], ()  # from the second gather on, `out` is already a view of it
+
+    vars(cast(DTensor, parameter)._local_tensor).update(fsdp_pre_all_gather=before, fsdp_post_all_gather=after)
 
 
 def sharded_like(whole: Tensor, rows: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from minirl.model.architecture import Architecture
 from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, uses_flash
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import product
+from minirl.model.rounding import copy_rounded
 from minirl.model.transformer import LanguageModel, on_meta
 from minirl.rollout.kv_pool import KVPool
 from minirl.rollout.picking import Picker
@@ -86,7 +87,7 @@ class Runner:
             torch._foreach_zero_(list(itertools.chain(*self._pool.blocks)))
         own = dict(self._model.named_parameters())
         for name, weight in weights:
-            own[name].copy_(weight.detach())
+            copy_rounded(own[name], weight.detach(), name)
         if released and self.uses_graphs:
             self._capture()
 

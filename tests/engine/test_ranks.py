@@ -6,7 +6,9 @@ import json
 import shutil
 
 import pytest
+import torch
 
+from minirl.cli import main
 from tests import plain, tiny
 from tests.engine import audit
 from tests.jobs import torchrun, two_nodes
@@ -25,6 +27,7 @@ OTHERS = {
     "few": ("--rollout.prompts-per-step 1 --rollout.group-size 2 --system.gather block", None),
     "skewed": ("--system.gather block --system.reduce micro_batch --system.micro-batch-tokens 30", "skewed_lengths"),
     "nan": ("--run.steps 1", "nan_on_the_last_rank_once"),
+    "bf16": (f"{tiny.supervised('sft', '{here}')} --system.dtype bfloat16 --run.steps 1 --optim.lr 1e-5", None),
     "8bit": ("--optim.state 8bit --run.steps 2", None),
     "fp16": ("--system.dtype float16 --run.export-dtype float32 --run.steps 2", "overflow_on_the_last_rank_twice"),
     "uneven": (
@@ -67,7 +70,9 @@ RUNS = {
     1: ALL | AUDITED | RECORDED,
     2: {name: ALL[name] for name in [*SCHEDULES, "few"]},
     3: ALL | AUDITED | RECORDED | CARRIED,
-    "2 nodes": HYBRID | {"few": ALL["few"], "ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")},
+    "2 nodes": HYBRID
+    | {"few": ALL["few"], "ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")}
+    | {"bf16": (f"{ALL['bf16'][0]} --system.sharding hybrid", None)},
 }
 WRONG_ON_RANK_1 = """
 import os
@@ -133,6 +138,17 @@ def test_all_ranks_lower_the_loss_scale_when_one_overflows(launch, folder):
     run = tiny.Run(launch(3) / "fp16")
     assert [(line["loss_scale"], line["skipped_updates"]) for line in run.steps] == [(2**8, 0)] * 2
     run.assert_follows(plain.replay(run, folder), folder, "cuda")  # to 16 bits
+
+
+@pytest.mark.parametrize("ranks", [3, "2 nodes"])
+def test_shards_are_rounded_as_the_whole_weights_are(launch, train, recipe, tmp_path, ranks):
+    run = tiny.Run(launch(ranks) / "bf16")
+    main(["export", str(run.path), "--output", str(tmp_path / "masters"), "--dtype", "float32"])
+    for name, master in tiny.weights_of(tmp_path / "masters").items():
+        assert torch.equal(tiny.weights_of(run.path / "model")[name], tiny.dithered(master, name, torch.bfloat16))
+    recipe.write_text((run.path / "config.toml").read_text())
+    [start] = train("--model.path", run.path / "model", "--run.steps", 0).metrics
+    assert run.steps[-1]["eval_loss"] == pytest.approx(start["eval_loss"], abs=1e-5)  # it gathered those very weights
 
 
 def test_ranks_with_different_memory_take_the_plan_of_the_least(launch):
