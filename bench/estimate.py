@@ -22,7 +22,7 @@ COLUMNS = [
 def row(cards: int, sharding: str, folder: str) -> list[str]:
     flags = f"--model.path {folder} --rollout.prompts-per-step {PROMPTS_PER_CARD * cards} --system.sharding {sharding}"
     config = recipe.parse(["grpo-7b", *flags.split()], "plan")
-    setup = Setup.at_the_limits(config, find_shapes(config, False), Machine.described(cards, 8, 80, 1024))
+    setup = Setup.at_the_limits(config, find_shapes(config), Machine.described(cards, 8, 80, 1024))
     plan = planner.make_plan(setup)
     traffic, seconds = timing.traffic(setup, plan), timing.step_seconds(setup, plan)
     kinds = "all-gather", "reduce-scatter", "all-reduce"

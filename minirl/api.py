@@ -28,6 +28,11 @@ def _device(device: torch.device | str | None) -> torch.device:
     return torch.empty(0, device=device or ("cuda" if torch.cuda.is_available() else "cpu")).device
 
 
+def _current(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Streams, graphs and Triton's kernels go to the thread's current GPU, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 class Model(nn.Module):
     """A language model from a folder or the hub. Called with episodes, it gives their log-probabilities."""
 
@@ -51,7 +56,8 @@ class Model(nn.Module):
             for x in episodes
         ]
         is_fast = weight.is_cuda and weight.dtype != torch.float32 and torch.cuda.is_bf16_supported(False)
-        with contextlib.nullcontext() if is_fast or not weight.is_cuda else portable_kernels():
+        kernels = contextlib.nullcontext() if is_fast or not weight.is_cuda else portable_kernels()
+        with _current(weight.device), kernels:
             return unsharded.outputs(self.module, regrouped, softmax, ENOUGH_TOKENS)
 
 
@@ -66,7 +72,8 @@ class Sampler:
         self._plan = planner.plan_to_sample(
             Setup(config, {"policy": self._source.shape}, machine, config.data.max_prompt_tokens)
         )
-        with self._plan.kernels(self._device):
+        self._plan.check_compiler()
+        with _current(self._device), self._plan.kernels(self._device):
             self._sampler = unsharded.load_sampler(self._source, config.rollout, self._plan, self._device)
 
     def sample(self, prompts: Sequence[str | Messages], *, seed: int = 0) -> list[Episode]:
@@ -77,7 +84,7 @@ class Sampler:
         settings = replace(self._config.data, long_prompts="refuse")
         prepared = Prompts(rows, self._source.tokenizer, settings, held_out=True).sample
         episodes = new_episodes(dict(enumerate(prepared)), self._config.rollout.group_size, seed)
-        with self._plan.kernels(self._device), contextlib.ExitStack() as stack:
+        with _current(self._device), self._plan.kernels(self._device), contextlib.ExitStack() as stack:
             stack.callback(self._sampler.stop)  # so that an interrupted call leaves nothing to the next
             list(self._sampler.generate(episodes))
         return episodes
@@ -88,4 +95,5 @@ class Sampler:
 
     def load(self, model: Model) -> None:
         """From now on, sample with a copy of this model's present weights."""
-        self._sampler.load(model.module.named_parameters())
+        with _current(self._device), self._plan.kernels(self._device):
+            self._sampler.load(model.module.named_parameters())

@@ -44,6 +44,7 @@ def as_a_rank(
     with launcher.outlived_by_nothing():
         _import_torch()
         from minirl.base.progress import computing, progress
+        from minirl.engine.devices import choose_device
         from minirl.engine.heartbeat import Heartbeat
         from minirl.engine.ranks import Ranks
         from minirl.engine.rendezvous import Rendezvous
@@ -59,12 +60,16 @@ def as_a_rank(
     with heartbeat:
         heartbeat.wait_for_other_nodes()
         with progress.shown_by(computing()):
-            ranks = Ranks.join(rendezvous)
+            device, gpu_problem = choose_device(rendezvous)
+        with heartbeat.connecting():
+            ranks = Ranks.join(rendezvous, device)
         heartbeat.follow(ranks)
         try:
             with ranks.together():
                 if outcome:
                     raise outcome
+                if gpu_problem:
+                    raise UserError(gpu_problem)
             with progress_bars(ranks.is_first):
                 work(config, ranks)
         except (Stopped, SharedError) as error:
@@ -78,6 +83,13 @@ def as_a_rank(
     return config
 
 
+def _share_compile_workers() -> None:
+    """torch gives each rank a compile worker for every core, up to 32. Have a node's ranks share that number."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    workers = min(cores, 32) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(max(workers, 1)))
+
+
 @functools.cache
 def _import_torch() -> None:
     # torch reads this once. Huge pages make the large, short-lived tensors of a CPU step cheaper to allocate.
@@ -85,6 +97,7 @@ def _import_torch() -> None:
     # On a card, one block of memory that grows leaves far fewer gaps than many of fixed size.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    _share_compile_workers()
     # torch makes a great many lasting objects. Scanning them slows the start, the exit and the odd step.
     gc.disable()
     importlib.import_module("torch._dynamo")

@@ -37,6 +37,7 @@ class Run:
         self._job, self._ranks = job, ranks
         self.reporter = Reporter(job.folder, job.config, ranks.is_first)
         self.carried: list[Episode] = []  # from one step to the next, by the RL loop
+        ranks.mesh(job.plan.sharding)  # NCCL spins while it waits to connect, which must not count as computing
         with progress.shown_by(computing()):
             self._speed = Speed(ranks.device, job.plan.torch_dtype)
             self.models = {role: self._model(role) for role in job.sources}

@@ -3,12 +3,14 @@ import json
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 
 from minirl.cli import main
 from minirl.report.reporter import Reporter
 
-pytest.register_assert_rewrite("tests.tiny", "tests.engine.audit")
+pytest.register_assert_rewrite("tests.tiny", "tests.engine.audit", "tests.engine.faults")
 from tests import tiny  # noqa: E402
+from tests.hub import Hub  # noqa: E402
 
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 transformers.logging.disable_progress_bar()
@@ -36,6 +38,19 @@ def device(request):
 @pytest.fixture(scope="session")
 def folder(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def hub(folder, tmp_path, monkeypatch):
+    """A stand-in hub that has the tiny model as owner/base, and an empty cache."""
+    with Hub({"owner/base": folder}) as server:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("minirl.model.download._silent_hubs", set())
+        yield server
 
 
 @pytest.fixture

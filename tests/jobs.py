@@ -87,16 +87,20 @@ def torchrun(ranks, *arguments, **options):
         return job.wait()
 
 
-@contextlib.contextmanager
-def start_two_nodes(ranks, *arguments):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def start_two_nodes(ranks, *arguments, **options):
+    port = free_port()
     flags = f"--nnodes=2 --nproc-per-node={ranks} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{port}".split()
     flags.append("--local-addr=127.0.0.1")
     with (
-        Job(*flags, "--rdzv-conf=is_host=true", *arguments) as first,
-        Job(*flags, "--rdzv-conf=is_host=false", *arguments) as second,
+        Job(*flags, "--rdzv-conf=is_host=true", *arguments, **options) as first,
+        Job(*flags, "--rdzv-conf=is_host=false", *arguments, **options) as second,
     ):
         yield first, second
 

@@ -5,15 +5,31 @@ import functools
 import gc
 import math
 import mmap
+import os
 import resource
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 GIB = 2**30
+
+
+def host_bytes(root: Path = Path("/")) -> int:
+    """Return the host's memory, or less if a cgroup limits this process, as a container's or a Slurm job's does."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # in cgroups v1 and v2
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):  # a parent's limit binds too
+            with contextlib.suppress(OSError, ValueError):  # it has no limit, or "max"
+                limits.append(int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()))
+    return min(limits)
 
 
 def cap(device: torch.device, gib: float) -> None:

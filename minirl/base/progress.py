@@ -46,21 +46,24 @@ class Progress:
         self.probes: list[Probe] = []
         self.counts: list[Count] = []
         self.on_change: Callable[[], None] = lambda: None
-        self._ticks = 0
-        self._on_the_card: deque[torch.cuda.Event] = deque(maxlen=100_000)
+        self.on_tick: Callable[[], None] = lambda: None
+        self.ticks = 0  # pieces of work finished in this phase
+        self._queued_on_gpu: deque[torch.cuda.Event] = deque(maxlen=100_000)
 
     def enter(self, phase: str, step: int | None = None, trusted_seconds: float = 0.0) -> None:
         """A phase that keeps Python's lock, so that not even a probe is read, is no stall for `trusted_seconds`."""
-        self.phase, self.step, self._ticks = phase, self.step if step is None else step, 0
+        self.phase, self.step, self.ticks = phase, self.step if step is None else step, 0
         self.trusted_seconds = trusted_seconds
         self.on_change()
 
     def tick(self, result: Tensor | None = None) -> None:
         """Count a piece of work. If its `result` is on a GPU, it counts once the card has got that far."""
+        self.on_tick()
         if result is None or not result.is_cuda:
-            self._ticks += 1
+            self.ticks += 1
         elif not torch.cuda.is_current_stream_capturing():
-            self._on_the_card.append(torch.cuda.current_stream().record_event())
+            event = torch.cuda.Event(blocking=True)  # so that a wait for it sleeps, and does not spin
+            self._queued_on_gpu.append(torch.cuda.current_stream().record_event(event))
 
     def counted(self, items: Iterable[_Item], total: int, label: str, done: int = 0) -> Iterator[_Item]:
         (counts := self.counts).append(count := Count(label, total, done))
@@ -85,12 +88,15 @@ class Progress:
         for block in blocks:
             block.register_forward_hook(hook)
 
-    def finished_ticks(self) -> int:
-        """In this phase. Never waits for the card."""
-        while self._on_the_card and self._on_the_card[0].query():
-            self._on_the_card.popleft()
-            self._ticks += 1
-        return self._ticks
+    def count_gpu_ticks(self) -> None:
+        """Count the work that is queued on the GPU now, as it finishes. That may be never, so give this a thread.
+
+        It waits and does not poll. On a stuck GPU any CUDA call can block, and `query` would hold the GIL meanwhile.
+        """
+        queued = self._queued_on_gpu
+        for _ in range(len(queued)):
+            queued.popleft().synchronize()
+            self.ticks += 1
 
     @contextlib.contextmanager
     def shown_by(self, probe: Probe) -> Iterator[None]:

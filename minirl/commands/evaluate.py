@@ -43,20 +43,21 @@ def evaluate(options: Options, config: Config, ranks: Ranks) -> None:
     config = override(config, {"algorithm": "grpo", "loss.kl_coef": 0.0, "loss.advantage": "z_score"})
     with contextlib.ExitStack() as stack:
         with progress.shown_by(computing()), ranks.together():
-            ranks.check_devices()
             output = _claim_output(options, config, stack) if ranks.is_first else None
-            sources = find_sources(config, show_progress=False)
+            sources = find_sources(config)
             data = read_held_out(config, sources["policy"].tokenizer)
             functions = start_functions(config, [data], sources, stack)
         prompts = dict(enumerate(data.sample))
         rollout = replace(config.rollout, prompts_per_step=len(prompts), group_size=options.samples, extra_groups=0)
         shapes = {role: source.shape for role, source in sources.items()}
         setup = Setup(replace(config, rollout=rollout), shapes, ranks.machine(), data.longest)
-        ranks.require_same({"the hash of the rows": data.hash()})
+        commits = {f"the commit of {source.setting}": source.commit for source in sources.values()}
+        ranks.require_same({"the hash of the rows": data.hash()} | commits)
 
         episodes = new_episodes(prompts, options.samples, config.run.seed, "eval", 0)  # as a run's at step 0
         with ranks.together(phase_after="exchange"), torch.no_grad():
             plan, own = planner.plan_to_sample(setup), ranks.share(episodes)
+            plan.check_compiler()
             stack.enter_context(plan.kernels(ranks.device))
             with progress.shown_by(computing()):
                 sampler = unsharded.load_sampler(sources["policy"], rollout, plan, ranks.device)

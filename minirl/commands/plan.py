@@ -18,7 +18,7 @@ from minirl.start.models import find_shapes
 
 def plan(config: Config, machine: Machine, as_json: bool) -> None:
     """Exits with 1 if the run cannot fit."""
-    setup = Setup.at_the_limits(config, find_shapes(config, sys.stderr.isatty()), machine)
+    setup = Setup.at_the_limits(config, find_shapes(config), machine)
     best = planner.make_plan(setup)
     say(json.dumps(_as_json(setup, best)) if as_json else _as_text(setup, best))
     if not planner.fits(setup, best):

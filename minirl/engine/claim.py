@@ -10,7 +10,7 @@ from minirl.base.progress import progress
 from minirl.engine.ranks import Ranks
 from minirl.engine.run_folder import RunFolder
 
-_VISIBLE_WITHIN_SECONDS = 10  # a network file system can lag
+_VISIBLE_WITHIN_SECONDS = 75  # NFS can remember for a minute that a folder did not exist
 
 
 @contextlib.contextmanager

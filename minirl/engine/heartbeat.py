@@ -1,4 +1,7 @@
-"""A rank's side of the watchdog: start one for the node, and post `progress` to it from a thread."""
+"""A rank's side of the watchdog: start one for the node, and post `progress` to it from a thread.
+
+That thread makes no CUDA call, because any of them can block while the GPU waits for a stuck rank.
+"""
 
 import contextlib
 import faulthandler
@@ -13,6 +16,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any, Self
@@ -31,6 +35,12 @@ from minirl.engine.watchdog import BEAT_SECONDS, STACK_SIGNAL
 _COMPILE_SECONDS = 1800  # one compilation may take this long
 _ERROR_CHARACTERS = 20_000
 _CONNECT_SECONDS = 120  # how long a job of several nodes waits for a watchdog to reach the store
+_CHANNEL_SECONDS = 240  # the longest stall while NCCL and gloo connect, whatever system.stall_seconds is
+_CHANNEL_ADVICE = (
+    "The ranks were connecting. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface on which the nodes reach "
+    "each other, and see that no firewall stands between them on any TCP port. NCCL_DEBUG=INFO shows what NCCL tried. "
+    "NCCL_IB_DISABLE=1 and NCCL_P2P_DISABLE=1 tell whether InfiniBand or the links between GPUs are at fault."
+)
 _VERDICT_SECONDS = 30  # how long a failed rank waits to be ended
 
 
@@ -46,7 +56,8 @@ class Heartbeat:
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._closing, self._lock = threading.Event(), threading.Lock()
         self._thread = threading.Thread(target=self._beat, daemon=True)
-        self._ticks, self._probes = 0, 0.0
+        self._gpu_thread = threading.Thread(target=self._follow_gpu, daemon=True)
+        self._probes, self._collectives_posted = 0.0, 0
         self._compiling, self._cleanup = contextlib.ExitStack(), contextlib.ExitStack()
 
     def configure(self, config: Config) -> None:
@@ -54,8 +65,21 @@ class Heartbeat:
         self._status = replace(self._status, stall_seconds=config.system.stall_seconds, folder=folder)
 
     def follow(self, ranks: Ranks) -> None:
-        """Also post how many collectives this rank has issued."""
+        """Also post how many collectives this rank has issued, and the work that its GPU has finished."""
         self._ranks = ranks
+        progress.on_tick = self._post_new_collectives
+        if ranks.device.type == "cuda":
+            self._gpu_thread.start()
+
+    @contextlib.contextmanager
+    def connecting(self) -> Iterator[None]:
+        """Inside, a stall always has a limit, and a verdict says which settings decide how the ranks connect."""
+        usual = self._status
+        if not self._alone:
+            limit = min(usual.stall_seconds or _CHANNEL_SECONDS, _CHANNEL_SECONDS)
+            self._status = replace(usual, stall_seconds=limit, advice=_CHANNEL_ADVICE)
+        yield
+        self._status = usual  # not after an error, whose verdict needs the advice
 
     def __enter__(self) -> Self:
         progress.reset()
@@ -93,6 +117,8 @@ class Heartbeat:
             error.add_note(f"rank {self._status.rank} failed in {progress.phase} at step {progress.step}")
         self._closing.set()
         self._thread.join()
+        if self._gpu_thread.is_alive():
+            self._gpu_thread.join(1)
         self._status = replace(self._status, done=True)
         self._post()
         progress.reset()
@@ -145,13 +171,21 @@ class Heartbeat:
                 self._fail("torchrun is gone.")
                 os._exit(1)
             self._probes = sum(probe() for probe in list(progress.probes))
-            with contextlib.suppress(RuntimeError):  # an error on the card is the main thread's to raise
-                if self._ranks and self._ranks.device.type == "cuda":
-                    torch.cuda.set_device(self._ranks.device)  # or this thread would open the first GPU
-                self._ticks = progress.finished_ticks()
             self._post()
             with contextlib.suppress(OSError):  # the watchdog passes on a signal that another rank got
                 progress.stop_signal = max(self._line.recv(64, socket.MSG_DONTWAIT), default=progress.stop_signal)
+
+    def _follow_gpu(self) -> None:
+        assert self._ranks
+        with contextlib.suppress(RuntimeError):  # an error on the GPU is the main thread's to raise
+            torch.cuda.set_device(self._ranks.device)  # or this thread would open GPU 0
+            while not self._closing.wait(BEAT_SECONDS):
+                progress.count_gpu_ticks()
+
+    def _post_new_collectives(self) -> None:
+        """The main thread posts these itself. It may be about to block in CUDA with the GIL, and silence the beat."""
+        if self._ranks and self._ranks.collectives_issued()[0] != self._collectives_posted:
+            self._post()
 
     def _fail(self, reason: str) -> None:
         self._status = replace(self._status, error=reason[-_ERROR_CHARACTERS:])
@@ -161,6 +195,7 @@ class Heartbeat:
     def _post(self) -> None:
         with self._lock, contextlib.suppress(OSError):  # without its watchdog a run goes on, unwatched
             collectives, save_collectives = self._ranks.collectives_issued() if self._ranks else (0, 0)
+            self._collectives_posted = collectives
             status = replace(
                 self._status,
                 stall_seconds=self._status.stall_seconds and max(self._status.stall_seconds, progress.trusted_seconds),
@@ -172,7 +207,7 @@ class Heartbeat:
                 save_ticks=progress.save_ticks,
                 save_collectives=save_collectives,
                 stop_signal=progress.stop_signal,
-                ticks=self._ticks,
+                ticks=progress.ticks,
                 probes=self._probes,
             )
             self._line.sendall(json.dumps(vars(status)).encode() + b"\n", socket.MSG_DONTWAIT)

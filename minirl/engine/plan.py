@@ -12,7 +12,7 @@ from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
 from minirl.base.memory import GIB
 from minirl.config import Config, Dtype, Gather, Kernels, Place, Reduce, Sharding, Tenure
 from minirl.model.architecture import Architecture
-from minirl.model.compiling import portable_kernels
+from minirl.model.compiling import portable_kernels, require_c_compiler
 from minirl.model.transformer import on_meta
 from minirl.rollout.sampler import Capacity
 
@@ -42,6 +42,11 @@ class Plan:
     @property
     def torch_dtype(self) -> torch.dtype:
         return getattr(torch, self.dtype)
+
+    def check_compiler(self) -> None:
+        """Refuse the fast path on a machine that cannot compile it."""
+        if self.attention == "flash":
+            require_c_compiler()
 
     def kernels(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """Models have to be built and run inside this."""

@@ -6,7 +6,6 @@ healthy waiting never runs into a timeout, and stalls are left to the watchdog.
 """
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -16,10 +15,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from minirl.base import memory
 from minirl.base.clock import clock
 from minirl.base.errors import SharedError, Stopped, UserError, differences
 from minirl.base.progress import progress
 from minirl.config import Sharding
+from minirl.engine.network import choose_gloo_interface
 from minirl.engine.plan import Machine
 from minirl.engine.rendezvous import Rendezvous
 
@@ -41,21 +42,22 @@ class Ranks:
     _weight_channels: list[Any] = field(default_factory=list)
 
     @classmethod
-    def join(cls, rendezvous: Rendezvous) -> "Ranks":
-        """Open the channels."""
+    def join(cls, rendezvous: Rendezvous, device: torch.device) -> "Ranks":
+        """Open the channels and use them once, so that a network which cannot carry them shows at the start."""
         rank, nodes = rendezvous.rank, rendezvous.nodes
         options: dict[str, Any] = {"store": rendezvous.store, "rank": rank, "world_size": len(nodes)}
-        # With too few GPUs the ranks still meet, on the CPU, so that `check_devices` can say so once.
-        if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-            torch.cuda.set_device(device)
+        choose_gloo_interface(rendezvous)
+        if device.type == "cuda":
             dist.init_process_group("nccl", device_id=device, **options)
+            dist.all_gather(list(torch.zeros(len(nodes), 1, device=device)), torch.zeros(1, device=device))
+            torch.cuda.synchronize(device)  # NCCL connects its rings only for their first collective
         else:
-            device = torch.device("cpu")
             dist.init_process_group("gloo", **options)
         progress.tick()
         channel, save_channel = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-        return cls(rank, nodes, device, channel, save_channel)
+        ranks = cls(rank, nodes, device, channel, save_channel)
+        ranks.meet()
+        return ranks
 
     def leave(self) -> None:
         dist.destroy_process_group()
@@ -76,13 +78,9 @@ class Ranks:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def check_devices(self) -> None:
-        if 0 < (gpus := torch.cuda.device_count()) < self.on_this_node:
-            raise UserError(f"This node has {gpus} GPUs for {self.on_this_node} ranks. Lower --nproc-per-node.")
-
     def machine(self) -> Machine:
         """The least that any rank has. It is a collective."""
-        free = host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self.on_this_node
+        free = host = memory.host_bytes() // self.on_this_node
         has_bf16 = has_flash = True
         if self.device.type == "cuda":
             torch.cuda.empty_cache()

@@ -15,9 +15,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from minirl.base.errors import UserError
+from minirl.base.deadline import within
+from minirl.base.errors import UserError, without_tokens
 
-_JOIN_SECONDS = 300
+_JOIN_SECONDS = 240
+_GRACE_SECONDS = 10  # so that rank 0 has the time to name who is missing
+_STORE_TIMEOUT = timedelta(minutes=10)
+_NCCL_ERROR_KEY = "exception_dump"
+_ADVICE = (
+    "Check that every node has started, that --rdzv-endpoint (or --master-addr) and --local-addr give addresses "
+    "which all nodes can reach, and that no firewall stands between the nodes on any TCP port."
+)
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,16 @@ class Rendezvous:
         """Find the other ranks that torchrun started, or else be a job of one."""
         if "RANK" not in os.environ:
             return cls(dist.HashStore(), None, 0, [0])
-        store, rank, count = next(dist.rendezvous("env://", timeout=timedelta(seconds=2 * _JOIN_SECONDS)))
+        try:
+            return within(_JOIN_SECONDS + _GRACE_SECONDS, cls._meet)
+        except (TimeoutError, dist.DistError) as error:
+            cause = without_tokens(error) if isinstance(error, dist.DistError) else f"no answer in {_JOIN_SECONDS} s"
+            rank, host, port = (os.environ[name] for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"))
+            raise UserError(f"rank {rank} could not join the job at {host}:{port} ({cause}). {_ADVICE}") from None
+
+    @classmethod
+    def _meet(cls) -> "Rendezvous":
+        store, rank, count = next(dist.rendezvous("env://", timeout=_STORE_TIMEOUT))
         name = uuid.uuid4().hex
         if rank:
             store.set(f"minirl/hello/{rank}", name)
@@ -43,6 +60,9 @@ class Rendezvous:
             store.set(f"minirl/{name}/joined/{rank}", "")
         else:
             _welcome(store, name, count)
+            # After an NCCL error torch sets this key, outside our prefix, and any process that finds it aborts eight
+            # minutes later. Every rank is new by now, so none is left that could set it again.
+            store.delete_key(_NCCL_ERROR_KEY)
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), f"minirl/{name}"
         meeting = cls(dist.PrefixStore(address[2], store), address, rank, [0] * count)
         return replace(meeting, nodes=meeting.gather("node", int(os.environ.get("GROUP_RANK", 0))))
@@ -57,7 +77,7 @@ def _welcome(store: dist.Store, attempt: str, count: int) -> None:
     missing, deadline = list(range(1, count)), time.monotonic() + _JOIN_SECONDS
     while missing := [rank for rank in missing if not store.check([f"minirl/{attempt}/joined/{rank}"])]:
         if time.monotonic() > deadline:
-            raise UserError(f"rank {missing[0]} did not join the job within {_JOIN_SECONDS} seconds.")
+            raise UserError(f"rank {missing[0]} did not join the job within {_JOIN_SECONDS} seconds. {_ADVICE}")
         for key in (f"minirl/hello/{rank}" for rank in missing):
             if store.check([key]):
                 store.set(f"minirl/welcome/{store.get(key).decode()}", attempt)

@@ -44,6 +44,7 @@ class RunFolder:
         self.curves = path / "curves.png"
         self.trace = path / "trace.json"
         self._config = path / "config.toml"
+        self._token = path / ".token"  # apart from the lock, because on SMB a locked file cannot be read
         # Logs are written by a thread: while a checkpoint floods the disk, a small write can wait for seconds.
         self._writer = ThreadPoolExecutor(1)
         self._last_write = self._writer.submit(lambda: None)
@@ -86,18 +87,21 @@ class RunFolder:
                     if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                         raise
                     say(f"warning: {self.path} cannot be locked, so nothing keeps a second run out of it.")
-                token = uuid.uuid4().hex
-                file.truncate(0)
-                file.write(token.encode())
-                os.fsync(file.fileno())
+                self._token.write_text(token := uuid.uuid4().hex)
+                flush_to_disk(self._token)
+            stack.callback(self._remove_token)
             stack.callback(lambda: wait([self._last_write]))
             yield token
 
     def shows(self, token: str) -> bool:
         try:
-            return (self.path / ".lock").read_text() == token
+            return self._token.read_text() == token
         except OSError:
             return False
+
+    def _remove_token(self) -> None:
+        with contextlib.suppress(OSError):
+            self._token.unlink()
 
     def begin(self, config: Config, schedule: str, step: int, finished_at: int | None) -> None:
         """Make the folder that of a run which has done `step` steps, but has yet to log the last one's metrics."""

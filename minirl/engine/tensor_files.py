@@ -26,6 +26,8 @@ _PIECE_BYTES = 2**26
 def copy_to_host(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """On a GPU this uses a stream of its own, so that decoding goes on meanwhile."""
     copies: dict[str, Tensor] = {}
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # a new thread is on GPU 0, and leaving the stream would open a context there
     with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
         for name, tensor in tensors.items():
             copy = torch.zeros_like(local(tensor), device="cpu")  # touches the pages with all cores

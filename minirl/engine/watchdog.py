@@ -46,6 +46,11 @@ class _LocalRank:
         self.status, self.posts, self.stack, self.silent_seconds = status, 0, "", 0.0
         self.line: socket.socket | None = None
 
+    def report(self) -> Status:
+        """Return what the rank last posted, with what the watchdog has found out since."""
+        frozen = self.silent_seconds > SILENT_SECONDS and _is_stopped(self.status.pid)
+        return replace(self.status, silent_seconds=self.silent_seconds, frozen=frozen)
+
     def send(self, stop_signal: int) -> None:
         if line := self.line:
             with contextlib.suppress(OSError):
@@ -102,7 +107,8 @@ class _Watchdog:
             silence = self._silence[number].seconds(posts + 1)
             if number in self._local:
                 self._local[number].silent_seconds = silence
-            if number in self._local or posts == 0:  # a node that has yet to post may only be slow to start
+                statuses.append(self._local[number].report())
+            elif posts == 0:  # a node that has yet to post may only be slow to start
                 statuses.append(replace(status, silent_seconds=silence))
             else:
                 statuses.append(replace(status, lost=silence > SILENT_SECONDS))
@@ -162,13 +168,21 @@ class _Watchdog:
             os.dup2(2, 1)  # closes the pipe on which the node's first rank waits for this
             others = [str(node) for node in set(self._node_of) - {self._node}]
             for posts in range(1, sys.maxsize):
-                own = [asdict(replace(r.status, silent_seconds=r.silent_seconds)) for r in self._local.values()]
+                own = [asdict(rank.report()) for rank in self._local.values()]
                 store.set(str(self._node), json.dumps([posts, self._ended, own]))
                 others_ready = store.check(others)
                 for their_posts, ended, theirs in map(json.loads, store.multi_get(others) if others_ready else []):
                     self._remote.update({status["rank"]: (their_posts, Status(**status)) for status in theirs})
                     self._ended_elsewhere |= ended
                 time.sleep(BEAT_SECONDS)
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]  # after the program's name
+    except OSError:
+        return False
+    return state in (b"T", b"t")
 
 
 def _remove_folder_of(listener: socket.socket) -> None:

@@ -2,6 +2,10 @@
 
 import contextlib
 import functools
+import os
+import shutil
+import subprocess
+import sysconfig
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -12,12 +16,27 @@ import torch.fx.experimental._config
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from minirl.base.errors import UserError
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 torch._dynamo.config.recompile_limit = 32  # each model of a run can need its own graphs, with and without gradients
 
 
 def compiles_on(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def require_c_compiler() -> None:
+    """Triton builds each kernel's launcher as a Python extension. Left to it, a lack shows only in the first step."""
+    otherwise = "Or give --system.attention portable, which compiles nothing and is slower."
+    if not (compiler := shutil.which(os.environ.get("CC") or shutil.which("gcc") or "clang")):
+        raise UserError(f"The fast path needs a C compiler for Triton. Install gcc, or name one in CC. {otherwise}")
+    command = [compiler, "-E", "-xc", "-", f"-I{sysconfig.get_path('include', 'posix_prefix')}"]
+    if subprocess.run(command, input=b"#include <Python.h>", capture_output=True).returncode:
+        raise UserError(
+            f"The fast path needs Python's C headers for Triton, and {compiler} cannot read Python.h. "
+            f"Install them: on Debian and Ubuntu they are python3-dev. {otherwise}"
+        )
 
 
 @contextlib.contextmanager

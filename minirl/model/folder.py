@@ -1,34 +1,30 @@
-"""Hugging Face folders in and out: finding one, reading rows of its tensors, and writing a new one."""
+"""Hugging Face folders in and out: reading rows of one's tensors, and writing a new one."""
 
 import contextlib
 import json
-import os
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import constants, snapshot_download
-from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minirl.base.errors import UserError, hub_errors
+from minirl.base.errors import UserError
 from minirl.base.files import bytes_under, flush_to_disk, read_json
 from minirl.base.progress import for_up_to, progress
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
 
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "tokenizer.model",
     "special_tokens_map.json",
@@ -37,29 +33,11 @@ DESCRIPTION_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "tokenizer.json",  # last, since every model needs it: a download that has it has finished
 )
-WEIGHT_FILES = (_INDEX, "model*.safetensors")
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 _FLUSH_SECONDS = 600  # for one file
 FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
-
-
-def locate(setting: str, path: str, files: Sequence[str], show_progress: bool) -> Path:
-    """The folder for a setting's model. From the hub only `files` come, so the weights can wait for all checks."""
-    if os.path.exists(Path(path, "metrics.jsonl")) and not os.path.exists(Path(path, "config.json")):
-        raise UserError(f"{setting}: {path} is a run folder. Its model is in {path}/model, once the run has finished.")
-    if os.path.isdir(path):
-        return Path(path)
-    if os.path.isabs(path):
-        raise UserError(f"{setting}: {path} is not a folder.")
-    name, _, revision = path.partition("@")
-    cache = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    is_long = files == WEIGHT_FILES and not any(cache.glob("snapshots/*/model*.safetensors"))
-    if constants.HF_HUB_DISABLE_PROGRESS_BARS is None:  # or else the user has chosen
-        (enable_progress_bars if show_progress and is_long else disable_progress_bars)()
-    problem = f"{setting}: {path} is not a folder, and the hub did not give it."
-    with hub_errors(problem), progress.shown_by(lambda: bytes_under(cache)):
-        return Path(snapshot_download(name, revision=revision or None, allow_patterns=list(files)))
 
 
 class Weights:
@@ -68,7 +46,7 @@ class Weights:
     def __init__(self, folder: Path, shape: Architecture) -> None:
         self._files: dict[str, Path] = {}
         wanted = {name: list(value.shape) for name, value in on_meta(shape).named_parameters()}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             for name, (size, dtype) in _header(path).items():
                 if name.endswith("rotary_emb.inv_freq") or (name == "lm_head.weight" and name not in wanted):
                     continue  # some checkpoints store what can be worked out
@@ -97,12 +75,12 @@ class Weights:
             return file.get_slice(name)[rows]
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / _SINGLE_FILE).exists():
-        return [folder / _SINGLE_FILE]
-    if (folder / _INDEX).exists():
-        return [folder / name for name in sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))]
-    raise UserError(f"{folder} has neither {_SINGLE_FILE} nor {_INDEX}. Only safetensors weights are read.")
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if (folder / INDEX_FILE).exists():
+        return [folder / name for name in sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))]
+    raise UserError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Only safetensors weights are read.")
 
 
 def _header(path: Path) -> dict[str, tuple[list[int], str]]:
@@ -125,7 +103,7 @@ def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
         files[-1].append(name)
         room -= size
     if len(files) == 1:
-        return {_SINGLE_FILE: files[0]}
+        return {SINGLE_FILE: files[0]}
     return {f"model-{n:05}-of-{len(files):05}.safetensors": names for n, names in enumerate(files, 1)}
 
 
@@ -179,7 +157,7 @@ class FolderWriter:
             if len(self.files) > 1:
                 weight_map = {name: file for file, names in self.files.items() for name in names}
                 index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map}
-                _write_json(self._draft / _INDEX, index)
+                _write_json(self._draft / INDEX_FILE, index)
 
     def write(self, file: str, tensors: dict[str, Tensor]) -> None:
         with self._errors(), progress.shown_by(lambda: bytes_under(self._draft)):

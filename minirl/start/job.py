@@ -111,10 +111,9 @@ def _point_to_the_result(config: Config, folder: RunFolder, length: str) -> None
 def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: contextlib.ExitStack) -> Job[Any]:
     watched = ranks.is_first and sys.stderr.isatty()
     with ranks.together():
-        ranks.check_devices()
         check_loggers(config)
         ranks.shards(config.system.sharding)  # refuses nodes that cannot be sharded so
-        sources = find_sources(config, watched)
+        sources = find_sources(config)
         policy, functions, step_tokens = sources["policy"], None, 0
         train: Any
         train, held_out = read_data(config, policy.tokenizer)
@@ -134,12 +133,14 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
         {"the hash of data.train": data_hash, "the hash of data.eval": held_out.hash()}
         | {"the rows kept": [len(train), len(held_out)], "the longest episode": setup.longest}
         | {"the largest step": step_tokens, "torch": str(torch.__version__)}
+        | {f"the commit of {source.setting}": source.commit for source in sources.values()}
         | {f"the {role}'s {name}": value for role in shapes for name, value in asdict(shapes[role]).items()}
     )
 
     with ranks.together():
         if not planner.fits(setup, plan := planner.make_plan(setup)):
             raise UserError(plans.refusal(setup, plan))
+        plan.check_compiler()
         weights = {role: source.weights(watched) for role, source in sources.items() if not config.run.trial_steps}
     ranks.require_same(asdict(plan))
     dtype = getattr(torch, plan.dtype if config.run.export_dtype == "auto" else config.run.export_dtype)

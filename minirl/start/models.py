@@ -12,7 +12,8 @@ from minirl.base.errors import UserError
 from minirl.config import Config, flatten
 from minirl.data.tokenizer import Tokenizer
 from minirl.model.architecture import Architecture
-from minirl.model.folder import DESCRIPTION_FILES, WEIGHT_FILES, Weights, locate
+from minirl.model.download import fetch_weights, locate
+from minirl.model.folder import DESCRIPTION_FILES, Weights
 from minirl.model.head import Softmax
 
 
@@ -28,7 +29,13 @@ class Source:
 
     def weights(self, show_progress: bool) -> Weights:
         """Downloads them if need be, and checks their headers."""
-        return Weights(locate(self.setting, self.path, WEIGHT_FILES, show_progress), self.stored)
+        fetch_weights(self.setting, self.path, self.folder, show_progress)
+        return Weights(self.folder, self.stored)
+
+    @property
+    def commit(self) -> str | None:
+        """The hub's commit that the model is from. A model from a folder has none."""
+        return None if self.folder == Path(self.path) else self.folder.name
 
     @property
     def token_ids(self) -> list[int]:
@@ -53,31 +60,31 @@ class Source:
         return UserError(f"{self.setting}: {self.path} {problem}")
 
 
-def find_shapes(config: Config, show_progress: bool) -> dict[Role, Architecture]:
+def find_shapes(config: Config) -> dict[Role, Architecture]:
     """From each model's `config.json` alone."""
     shapes = {}
     for role, setting in model_settings(config).items():
         path = flatten(config)[setting]
-        stored = Architecture.read(locate(setting, path, ["config.json"], show_progress) / "config.json")
+        stored = Architecture.read(locate(setting, path, ["config.json"]) / "config.json")
         shapes[role] = _shape_as(role, stored, config, f"{setting}: {path}")
     return shapes
 
 
 def find_tokenizer(config: Config) -> Tokenizer:
     """The policy's, for a command that needs no more of the model."""
-    return Tokenizer(locate("model.path", config.model.path, DESCRIPTION_FILES, show_progress=False))
+    return Tokenizer(locate("model.path", config.model.path, DESCRIPTION_FILES))
 
 
-def read_source(setting: str, path: str, show_progress: bool = False, language_model: bool = False) -> Source:
-    folder = locate(setting, path, DESCRIPTION_FILES, show_progress)
+def read_source(setting: str, path: str, language_model: bool = False) -> Source:
+    folder = locate(setting, path, DESCRIPTION_FILES)
     shape = Architecture.read(folder / "config.json")
     if language_model:
         _require_language_model(shape, f"{setting}: {path}")
     return Source(setting, path, folder, shape, shape, Tokenizer(folder, classifier=shape.scalar))
 
 
-def find_sources(config: Config, show_progress: bool) -> dict[Role, Source]:
-    read = functools.cache(lambda setting: read_source(setting, flatten(config)[setting], show_progress))
+def find_sources(config: Config) -> dict[Role, Source]:
+    read = functools.cache(lambda setting: read_source(setting, flatten(config)[setting]))
     sources: dict[Role, Source] = {}
     for role, setting in model_settings(config).items():
         source = read(setting)

@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from minirl.algorithms import is_supervised, model_settings
 from minirl.config import Config, flatten, override
-from minirl.model.folder import locate
+from minirl.model.download import locate
 from minirl.start.models import find_shapes
 
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -30,10 +30,10 @@ def stand_ins(config: Config) -> Iterator[Config]:
     """The settings of the trial. Each rank has its own folder, with the same content."""
     with tempfile.TemporaryDirectory(prefix="minirl-trial-") as name:
         folder, settings = Path(name), flatten(config)
-        words = min(shape.vocabulary for shape in find_shapes(config, show_progress=False).values())
+        words = min(shape.vocabulary for shape in find_shapes(config).values())
         changes: dict[str, Any] = {}
         for setting in set(model_settings(config).values()):
-            source = locate(setting, settings[setting], ["config.json"], show_progress=False)
+            source = locate(setting, settings[setting], ["config.json"])
             changes[setting] = _write_model(folder / setting, source / "config.json", words)
 
         rows = [json.dumps(row) + "\n" for row in _rows(config, words)]

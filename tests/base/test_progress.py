@@ -1,3 +1,4 @@
+import threading
 import time
 
 import pytest
@@ -21,6 +22,8 @@ def test_work_counts_only_once_the_card_has_finished_it():
     progress, result = Progress(), torch.zeros(1, device="cuda")
     torch.cuda._sleep(3 * 10**9)  # clock cycles: a second or two
     progress.tick(result)
-    assert progress.finished_ticks() == 0
-    torch.cuda.synchronize()
-    assert progress.finished_ticks() == 1
+    (counter := threading.Thread(target=progress.count_gpu_ticks)).start()
+    counter.join(0.1)  # this returns only if the wait has let go of the GIL
+    assert counter.is_alive() and progress.ticks == 0
+    counter.join()
+    assert progress.ticks == 1

@@ -33,6 +33,10 @@ class Recorder(TorchDispatchMode):
             visits  # [phase, step, [[kind, bytes], ...], and M if there is one] for each time that a phase is entered
         )
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True  # or blocks would run uncompiled under this mode
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented

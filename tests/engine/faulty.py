@@ -3,6 +3,7 @@
 The fault strikes once, in step 3 or in the save of that step, and writes the time to the marker file.
 """
 
+import ctypes
 import os
 import re
 import signal
@@ -36,6 +37,12 @@ def planted_sleep():
 
 def planted_spin():
     re.match("(a+)+$", "a" * 99 + "b")  # holds the GIL
+
+
+def planted_busy_wait():
+    """NCCL waits like this for a connection."""
+    while True:
+        pass
 
 
 def planted_kill():
@@ -106,6 +113,19 @@ def strike(place, step, *arguments):
         globals()[f"planted_{FAULT}"](*arguments if FAULT == "full_disk" else ())
 
 
+def waiting_with_the_gil(run):
+    """Do on a CPU as a host does whose GPU waits for another rank: queue a collective, go on a little, and block."""
+
+    def waiting(self, *arguments):
+        if progress.step == STEP:
+            torch.distributed.all_reduce(torch.zeros(1), async_op=True)
+            progress.tick()
+            ctypes.PyDLL(None).sleep(1000)
+        return run(self, *arguments)
+
+    return waiting
+
+
 def plant():
     decode, run, write = Runner.decode, ShardedModel.run, tensor_files._SteadyFile.write
 
@@ -114,6 +134,8 @@ def plant():
         return decode(*arguments)
 
     def faulty_run(self, *arguments):
+        strike("forward", progress.step)
+
         def on_output(block, inputs, output):
             if output.requires_grad:
                 output.register_hook(lambda _: strike("backward", progress.step))
@@ -138,6 +160,10 @@ def plant():
     if FAULT == "kill":  # torchrun's SIGTERM finds the other ranks while their own errors are on the way out
         close = Rewards.close
         Rewards.close = lambda self: time.sleep(1) or close(self)
+    if PLACE == "joining":
+        heartbeat._CHANNEL_SECONDS = 6
+    if PLACE == "forward" and os.environ["RANK"] != RANK and not torch.cuda.device_count():
+        ShardedModel.run = waiting_with_the_gil(ShardedModel.run)
     if FAULT == "freeze_node":  # as if the wait for the watchdog had run out
         heartbeat._CONNECT_SECONDS = 0
     if (FAULT, PLACE) == ("raise", "joining") and os.environ["RANK"] != RANK:  # the other node's watchdog is late

@@ -13,6 +13,7 @@ import torch
 from minirl import recipe
 from minirl.base.errors import SharedError
 from minirl.engine import claim, optimizer, planner
+from minirl.engine.devices import choose_device
 from minirl.engine.learner import Learner
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
@@ -110,7 +111,8 @@ def no_shared_folder(ranks, config):
 
 
 if __name__ == "__main__":
-    ranks = Ranks.join(Rendezvous.attend())
+    rendezvous = Rendezvous.attend()
+    ranks = Ranks.join(rendezvous, choose_device(rendezvous)[0])
     for flags, patch in json.loads(Path(sys.argv[1]).read_text()):
         config = recipe.parse([flag.replace("{rank}", str(ranks.rank)) for flag in flags])
         with globals()[patch](ranks, config) if patch else contextlib.nullcontext():

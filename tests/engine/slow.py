@@ -1,4 +1,4 @@
-"""`train.py` in which rank 0 downloads, compiles, traces and saves slowly: slow.py SECONDS RECIPE [FLAGS]"""
+"""`train.py` in which rank 0 downloads, compiles, traces and saves slowly: slow.py SECONDS HUB RECIPE [FLAGS]"""
 
 import ctypes
 import os
@@ -11,23 +11,23 @@ from huggingface_hub import constants
 
 from minirl.cli import main
 from minirl.engine import tensor_files
-from minirl.model import folder
+from minirl.model import download
 from minirl.rollout.runner import Runner
 
-SECONDS, *ARGUMENTS = sys.argv[1:]
+SECONDS, HUB, *ARGUMENTS = sys.argv[1:]
 SECONDS = float(SECONDS) * (os.environ["RANK"] == "0")
-SOURCE = Path(ARGUMENTS[0]).parent / "source"
-constants.HF_HUB_CACHE = str(SOURCE.with_name(f"cache-{os.environ['RANK']}"))
+constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, HUB)
+constants.ENDPOINT = HUB
+constants.HF_HUB_CACHE = str(Path(ARGUMENTS[0]).with_name(f"cache-{os.environ['RANK']}"))
 
 
-def slow_download(name, revision, allow_patterns):
-    blobs = Path(constants.HF_HUB_CACHE, "models--someone--model", "blobs")
-    blobs.mkdir(parents=True, exist_ok=True)
-    for _ in range(int(SECONDS) if "model*.safetensors" in allow_patterns else 0):
+def slow_download(name, filename, download=download.hf_hub_download, **options):
+    blobs = Path(constants.HF_HUB_CACHE, "models--owner--base", "blobs")
+    for _ in range(int(SECONDS) if filename == "model.safetensors" else 0):
         with (blobs / "part.incomplete").open("ab") as file:
             file.write(os.urandom(100_000))
         time.sleep(1)
-    return SOURCE
+    return download(name, filename, **options)
 
 
 def slow_backend(graph, inputs):
@@ -52,5 +52,5 @@ def frozen_export(self, path):
 
 
 torch.profiler.profile.export_chrome_trace = frozen_export
-folder.snapshot_download, tensor_files._SteadyFile.write, Runner.decode = slow_download, slow_write, compiling_decode
-main(["train", *ARGUMENTS, "--model.path", "someone/model"])
+download.hf_hub_download, tensor_files._SteadyFile.write, Runner.decode = slow_download, slow_write, compiling_decode
+main(["train", *ARGUMENTS, "--model.path", "owner/base"])

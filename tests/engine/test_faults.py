@@ -11,34 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from tests import plain, tiny
+from tests import tiny
+from tests.engine.faults import BUSY, FLAGS, STALL_SECONDS, Fault, verdicts
 from tests.jobs import start, start_two_nodes, torchrun, wait_until
-
-STALL_SECONDS = 6
-FLAGS = ["--run.steps", "6", "--run.save-every", "1", "--loss.kl-coef", "0.1", "--system.micro-batch-tokens", "40"]
-BUSY = f"--system.gather block --system.reduce micro_batch --system.stall-seconds {STALL_SECONDS}".split()
-
-
-class Fault:
-    def __init__(self, recipe, rank, fault, place, *flags):
-        self.folder, self.marker = recipe.parent / "run", recipe.parent / "marker"
-        run = recipe, "--run.dir", self.folder, *FLAGS, *BUSY, *flags
-        self.program = "-m", "tests.engine.faulty", rank, fault, place, self.marker, *run
-
-    def struck(self):
-        """When, and in which process."""
-        wait_until(lambda: self.marker.exists() and self.marker.read_text().endswith("\n"))
-        when, pid = self.marker.read_text().split()
-        return float(when), int(pid)
-
-    def assert_ended_in_time(self, *jobs):
-        for job in jobs:
-            assert job.code != 0
-            assert job.ended - self.struck()[0] < STALL_SECONDS + 45
-
-
-def verdicts(*jobs):
-    return re.findall(r"^rank \d+ .* in \w+ at step \d+$", "".join(job.output for job in jobs), re.MULTILINE)
 
 
 @pytest.fixture
@@ -82,6 +57,23 @@ def test_a_fault_before_the_first_step_is_named(recipe, kind, place, verb):
     fault.assert_ended_in_time(job)
     assert verdicts(job) == [f"rank 1 {verb} in start at step 0"]
     assert verdicts(job)[0] in (fault.folder / "watchdog.txt").read_text()
+
+
+@pytest.mark.parametrize(("kind", "verb"), [("busy_wait", "stalled"), ("raise", "failed")])
+def test_a_start_that_cannot_connect_ends_and_names_the_settings(recipe, kind, verb):
+    fault = Fault(recipe, 1, kind, "joining", "--system.stall-seconds", 0)
+    job = torchrun(2, *fault.program)
+    fault.assert_ended_in_time(job)
+    [verdict] = verdicts(job)
+    assert verdict.endswith(f"{verb} in start at step 0")
+    assert "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME" in (fault.folder / "watchdog.txt").read_text()
+
+
+def test_a_rank_that_waits_with_the_gil_is_not_blamed(recipe):
+    fault = Fault(recipe, 1, "sleep", "forward")
+    job = torchrun(2, *fault.program)
+    assert verdicts(job) == ["rank 1 stalled in update at step 3"]
+    assert re.search(r"^0 .* silent$", job.output, re.MULTILINE)
 
 
 @pytest.mark.parametrize("kind", ["kill", "interrupt"])
@@ -261,14 +253,13 @@ def test_a_compiler_that_a_stop_signal_has_broken_is_a_stall(recipe, assert_resu
     assert_resumes([2])
 
 
-def test_a_slow_download_compile_reward_trace_and_save_are_no_stalls(recipe, folder, tmp_path):
+def test_a_slow_download_compile_reward_trace_and_save_are_no_stalls(recipe, hub, tmp_path):
     slow = STALL_SECONDS + 2
-    shutil.copytree(folder, tmp_path / "source")
     (tmp_path / "reward.py").write_text(
         f"import time\nwaits = [{slow}]\ndef even(completion): time.sleep(waits.pop() if waits else 0); return 1"
     )
     flags = *BUSY, "--run.dir", tmp_path / "run", "--run.trace-step", 2, "--data.eval"
-    job = torchrun(2, "-m", "tests.engine.slow", slow, recipe, *flags)
+    job = torchrun(2, "-m", "tests.engine.slow", slow, hub.url, recipe, *flags)
     assert (job.code, verdicts(job)) == (0, []), job.output
     run = tiny.Run(tmp_path / "run")
     assert run.steps[0]["seconds"] > 2 * slow
@@ -282,17 +273,3 @@ def test_a_card_that_has_stopped_is_a_stall_however_far_its_host_runs_ahead(reci
     job = torchrun(1, *fault.program, gpu=True)
     assert verdicts(job) == ["rank 0 stalled in update at step 3"], job.output
     fault.assert_ended_in_time(job)
-
-
-@pytest.mark.gpu
-def test_two_ranks_on_one_card_stop_and_resume(recipe, folder, tmp_path):
-    flags = [recipe, *FLAGS, *BUSY, "--run.dir", tmp_path / "run", "--run.export-dtype", "float32"]
-    for steps in (2, 3):
-        job = torchrun(
-            2, "-m", "tests.engine.one_card", *flags, "--run.steps", steps, "--system.stall-seconds", 60, gpu=True
-        )
-        assert job.code == 0, job.output
-    assert "2 on cuda" in job.output
-    assert "resuming from step 2" in job.output
-    run = tiny.Run(tmp_path / "run")
-    run.assert_follows(plain.replay(run, folder), folder, "cuda")

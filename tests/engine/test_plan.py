@@ -53,7 +53,7 @@ def plan(qwen, capsys):
 
 def setup_of(qwen, model, flags, machine):
     config = recipes.parse([*flags.split(), "--model.path", str(qwen / model)], "plan")
-    return Setup.at_the_limits(config, find_shapes(config, False), machine)
+    return Setup.at_the_limits(config, find_shapes(config), machine)
 
 
 def test_the_table_counts_the_parameters_that_transformers_does(plan, qwen):

@@ -10,7 +10,9 @@ from minirl.engine.verdict import Status, judge
     [
         ({"collectives": 9, "ticks": 0}, {"collectives": 8, "ticks": 50}, "stalled"),
         ({"ticks": 40}, {"ticks": 12}, "stalled"),  # both hosts ran ahead, and one card has stopped
-        ({"collectives": 3}, {"collectives": 4, "silent_seconds": 60}, "stalled"),
+        ({"collectives": 3, "silent_seconds": 60}, {"collectives": 4, "silent_seconds": 60, "frozen": True}, "stalled"),
+        ({"collectives": 9, "silent_seconds": 60}, {"collectives": 8}, "stalled"),  # rank 0 waits inside CUDA
+        ({"ticks": 1}, {"ticks": 2, "silent_seconds": 60}, "stalled"),
         ({"error": "connection closed"}, {"lost": True}, "was lost"),
         ({"error": "connection closed", "died_at": 1.0}, {"died_at": 2.0}, "died"),
         ({"died_at": 2.0}, {"died_at": 1.0}, "died"),

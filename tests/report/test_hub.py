@@ -1,12 +1,10 @@
 """With the hub's client mocked to its own signatures."""
 
-import shutil
 from unittest import mock
 
 import huggingface_hub
 import pytest
 
-from minirl.model import folder as folders
 from minirl.report import hub
 
 TOKEN = "hf_" + "x" * 34
@@ -20,13 +18,10 @@ def api(monkeypatch):
     return hub.HfApi.return_value
 
 
-def test_a_pinned_model_is_trained_and_uploaded_with_its_card(train, api, folder, monkeypatch, tmp_path):
-    download = mock.create_autospec(
-        huggingface_hub.snapshot_download, return_value=shutil.copytree(folder, tmp_path / "cache")
-    )
-    monkeypatch.setattr(folders, "snapshot_download", download)
+def test_a_pinned_model_is_trained_and_uploaded_with_its_card(train, api, tmp_path, request):
+    source = request.getfixturevalue("hub")
     run = train("--run.hub-repo", "me/sums", "--model.path", "owner/base@abc123")
-    assert {(call.args[0], call.kwargs["revision"]) for call in download.call_args_list} == {("owner/base", "abc123")}
+    assert {path.split("/")[4] for _, path in source.requests if "/resolve/" in path} == {"abc123"}
     api.create_repo.assert_called_with("me/sums", private=True, exist_ok=True)
     assert api.upload_folder.call_args.kwargs["folder_path"] == run.path / "model"
     card = huggingface_hub.ModelCard.load(run.path / "model" / "README.md")

@@ -1,0 +1,201 @@
+"""What real nodes do to a start: missing GPUs, unreachable stores, limits on memory, and no compiler."""
+
+import contextlib
+import fcntl
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from minirl import launch
+from minirl.base import memory
+from minirl.base.errors import UserError
+from minirl.engine import claim, devices, network, planner, rendezvous, tensor_files
+from minirl.engine.ranks import Ranks
+from minirl.engine.rendezvous import Rendezvous
+from minirl.engine.run_folder import RunFolder
+from minirl.model import compiling
+from minirl.model.folder import Weights
+
+
+def meeting(rank, nodes, **others_say):
+    """A rendezvous in which every other rank gives these values, by topic."""
+
+    def gather(topic, value):
+        return [value if other == rank else others_say[topic.replace(" ", "_")] for other in range(len(nodes))]
+
+    return SimpleNamespace(rank=rank, nodes=nodes, gather=gather, address=("head", 1, ""))
+
+
+@pytest.mark.parametrize(
+    ("own", "nodes", "others", "their_problem", "failure", "expected"),
+    [
+        (0, [0, 1], 0, "", None, ("cpu", "")),
+        (1, [0, 1], 1, "", None, ("cuda", "")),
+        (0, [0, 1], 8, "", None, ("cpu", "sees no GPU")),
+        (8, [0, 1], 0, "theirs", None, ("cpu", "theirs")),
+        (1, [0, 0], 1, "", None, ("cpu", "1 GPUs for 2 ranks")),
+        (1, [0], 0, "", "CUDA error: no kernel image is available for execution on the device\nMore", ("cpu", "V100")),
+    ],
+)
+def test_all_ranks_take_a_gpu_or_none_does(monkeypatch, own, nodes, others, their_problem, failure, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: own)
+    monkeypatch.setattr(torch.cuda, "set_device", mock.Mock())
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=failure and RuntimeError(failure)))
+    device, problem = devices.choose_device(meeting(0, nodes, gpus=others, gpu_problem=their_problem))
+    assert (device.type, bool(problem)) == (expected[0], bool(expected[1]))
+    assert expected[1] in problem
+
+
+@pytest.mark.parametrize(
+    ("nodes", "to_store", "others", "expected"),
+    [
+        ([0, 0], None, None, "lo"),
+        ([0, 1], "10.0.0.2", "127.0.0.1", "eth1"),
+        ([0, 1], "127.0.0.1", "10.0.0.9", "eth1"),  # the store's own node, whose name means loopback to itself
+        ([0, 1], "127.0.0.1", "127.0.0.1", "lo"),
+        ([0, 1], "127.0.0.1", None, None),  # the other node has only IPv6
+    ],
+)
+def test_gloo_listens_where_the_other_nodes_can_reach_it(monkeypatch, nodes, to_store, others, expected):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(network, "_address_towards", {"head": to_store, "10.0.0.9": "10.0.0.2"}.get)
+    monkeypatch.setattr(network, "_interface_with", {"127.0.0.1": "lo", "10.0.0.2": "eth1"}.get)
+    network.choose_gloo_interface(meeting(0, nodes, address=others))
+    assert os.environ.get("GLOO_SOCKET_IFNAME") == expected
+
+
+def test_the_users_own_interface_wins(monkeypatch):
+    for given, expected in [({}, "lo"), ({"GLOO_SOCKET_IFNAME": "ib0"}, "ib0")]:
+        monkeypatch.setattr(os, "environ", given)
+        network.choose_gloo_interface(meeting(0, [0]))
+        assert os.environ["GLOO_SOCKET_IFNAME"] == expected
+
+
+def as_rank(monkeypatch, rank, world_size, port):
+    variables = dict(RANK=rank, WORLD_SIZE=world_size, MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    for name, value in (variables | {"TORCHELASTIC_USE_AGENT_STORE": True}).items():
+        monkeypatch.setenv(name, str(value))
+
+
+def test_a_restart_does_not_inherit_the_mark_of_an_nccl_error(monkeypatch):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store.set("exception_dump", "1")
+    as_rank(monkeypatch, 0, 1, store.port)
+    Rendezvous.attend()
+    assert not store.check(["exception_dump"])
+
+
+def test_a_rank_that_never_comes_is_named(monkeypatch):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    as_rank(monkeypatch, 0, 2, store.port)
+    monkeypatch.setattr(rendezvous, "_JOIN_SECONDS", 0.2)
+    with pytest.raises(UserError, match=r"rank 1 did not join.*--rdzv-endpoint.*firewall"):
+        Rendezvous.attend()
+
+
+def test_a_store_that_never_answers_ends_the_start(monkeypatch):
+    assert rendezvous._JOIN_SECONDS + rendezvous._GRACE_SECONDS < 270
+    program = (
+        "from minirl import cli; from minirl.engine import rendezvous as r; r._JOIN_SECONDS = r._GRACE_SECONDS = 1"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        as_rank(monkeypatch, 1, 2, port := mute.getsockname()[1])
+        ended = subprocess.run(
+            [sys.executable, "-c", f"{program}; cli.main(['train'])"], capture_output=True, text=True
+        )
+    assert ended.returncode == 1
+    assert re.search(rf"error: rank 1 could not join the job at 127.0.0.1:{port}.*--local-addr", ended.stderr)
+
+
+@pytest.mark.parametrize(
+    ("memberships", "files", "expected"),
+    [
+        ("0::/job/step", {"job/memory.max": "4096\n", "job/step/memory.max": "max\n"}, 4096),
+        ("0::/", {"memory.max": "2048\n"}, 2048),
+        ("3:cpu,cpuacct:/job\n2:memory:/job", {"memory/job/memory.limit_in_bytes": "1024\n"}, 1024),
+        ("2:memory:/docker/unseen", {"memory/memory.limit_in_bytes": "512\n"}, 512),
+        ("0::/job", {"job/memory.max": "max\n", "other/memory.max": "1\n"}, None),
+    ],
+)
+def test_a_cgroup_limits_the_hosts_memory(tmp_path, memberships, files, expected):
+    for name, content in {
+        "proc/self/cgroup": memberships,
+        **{f"sys/fs/cgroup/{n}": x for n, x in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert memory.host_bytes(tmp_path) == (expected or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+
+
+@pytest.mark.parametrize(("compiler", "message"), [("no-such-cc", "needs a C compiler"), ("false", "Python.h")])
+def test_a_missing_compiler_is_found_before_the_weights_are_read(train, monkeypatch, capsys, compiler, message):
+    monkeypatch.setattr(planner, "_arithmetic", lambda setup: ("bfloat16", "flash"))
+    monkeypatch.delattr(Weights, "__init__")
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(SystemExit, match=r"^1$"):
+        train()
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_machine_that_runs_triton_passes_the_check_for_a_compiler():
+    assert compiling.require_c_compiler() is None
+
+
+@pytest.mark.parametrize(("cores", "ranks", "expected"), [(256, 8, "4"), (16, 1, "16"), (4, 8, "1")])
+def test_a_nodes_ranks_share_its_compile_workers(monkeypatch, cores, ranks, expected):
+    monkeypatch.setattr(os, "environ", {"LOCAL_WORLD_SIZE": str(ranks)})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+    launch._share_compile_workers()
+    assert os.environ["TORCHINDUCTOR_COMPILE_THREADS"] == expected
+
+
+def test_the_save_thread_never_turns_to_gpu_0(monkeypatch):
+    """As in CUDA, a thread starts on GPU 0, and leaving a stream goes back to the GPU that it was on."""
+    thread, used = threading.local(), set()
+
+    def set_device(device):
+        thread.gpu = device.index
+        used.add(device.index)
+
+    @contextlib.contextmanager
+    def stream(device):
+        before = torch.device("cuda", getattr(thread, "gpu", 0))
+        set_device(device)
+        yield
+        set_device(before)
+
+    for name, stand_in in {"set_device": set_device, "stream": stream, "Stream": lambda device: device}.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    tensor_files.copy_to_host({}, torch.device("cuda", 3))
+    assert used == {3}
+
+
+def test_a_folder_is_seen_through_an_nfs_cache_and_past_an_smb_lock(tmp_path, monkeypatch):
+    folder, read_text, now = RunFolder(tmp_path), Path.read_text, [0.0]
+
+    def read_over_the_network(path):
+        if now[0] < 60:
+            raise FileNotFoundError
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # SMB's locks bind readers too
+        return read_text(path)
+
+    with folder.lock() as token, monkeypatch.context() as patch:
+        patch.setattr(Path, "read_text", read_over_the_network)
+        patch.setattr(
+            claim, "time", SimpleNamespace(monotonic=lambda: now[0], sleep=lambda s: now.append(now.pop() + s))
+        )
+        patch.setattr(Ranks, "gather", lambda self, value: [token if value == "" else None, value])
+        with claim.claim(folder, Ranks(1, [0, 1], torch.device("cpu"))):
+            assert now[0] == pytest.approx(60, abs=1)
