@@ -35,7 +35,7 @@ from minirl.engine.watchdog import BEAT_SECONDS, STACK_SIGNAL
 _COMPILE_SECONDS = 1800  # one compilation may take this long
 _ERROR_CHARACTERS = 20_000
 _CONNECT_SECONDS = 120  # how long a job of several nodes waits for a watchdog to reach the store
-_CHANNEL_SECONDS = 240  # the longest stall while NCCL and gloo connect, whatever system.stall_seconds is
+_CHANNEL_SECONDS = 200  # the longest stall while NCCL and gloo connect, whatever system.stall_seconds is
 _CHANNEL_ADVICE = (
     "The ranks were connecting. Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to an interface on which the nodes reach "
     "each other, and see that no firewall stands between them on any TCP port. NCCL_DEBUG=INFO shows what NCCL tried. "
@@ -151,6 +151,7 @@ class Heartbeat:
                 "node": self._rendezvous.nodes[self._rendezvous.rank],
                 "listener": listener.fileno(),
                 "store": self._rendezvous.address,
+                "torchrun": self._launcher.pid if self._launcher.is_torchrun else None,
             }
         assert self._watchdog.stdin and self._watchdog.stdout
         with self._watchdog.stdin as pipe:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from minirl.base.deadline import within
 from minirl.base.errors import UserError, without_tokens
 
-_JOIN_SECONDS = 240
+_JOIN_SECONDS = 200
 _GRACE_SECONDS = 10  # so that rank 0 has the time to name who is missing
 _STORE_TIMEOUT = timedelta(minutes=10)
 _NCCL_ERROR_KEY = "exception_dump"

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 class Launcher:
     def __init__(self) -> None:
-        self.is_torchrun, self._pid = "TORCHELASTIC_RUN_ID" in os.environ, os.getppid()
+        self.is_torchrun, self.pid = "TORCHELASTIC_RUN_ID" in os.environ, os.getppid()
 
     @property
     def gone(self) -> bool:
-        return self.is_torchrun and os.getppid() != self._pid
+        return self.is_torchrun and os.getppid() != self.pid
 
     @contextlib.contextmanager
     def outlived_by_nothing(self) -> Iterator[None]:

@@ -26,6 +26,7 @@ from minirl.engine.verdict import SILENT_SECONDS, Status, Verdict, judge, saving
 BEAT_SECONDS = 0.25
 STACK_SIGNAL = signal.SIGUSR2
 _SETTLE_SECONDS = 1.0  # after a failure, time to hear of a death that may have caused it
+_TORCHRUN_SECONDS = 90  # to notice that its ranks have ended. Its own timeout for the store is 60
 
 
 class _Stillness:
@@ -48,7 +49,7 @@ class _LocalRank:
 
     def report(self) -> Status:
         """Return what the rank last posted, with what the watchdog has found out since."""
-        frozen = self.silent_seconds > SILENT_SECONDS and _is_stopped(self.status.pid)
+        frozen = self.silent_seconds > SILENT_SECONDS and _state_and_parent(self.status.pid)[0] in ("T", "t")
         return replace(self.status, silent_seconds=self.silent_seconds, frozen=frozen)
 
     def send(self, stop_signal: int) -> None:
@@ -137,6 +138,17 @@ class _Watchdog:
         for rank in self._local.values():
             rank.signal(signal.SIGKILL)
 
+    def end_stuck_torchrun(self, torchrun: int) -> None:
+        """Cut off from its store, torchrun blocks for good, past its own timeout, and never collects its dead ranks."""
+        deadline = time.monotonic() + _TORCHRUN_SECONDS
+        while self._ended and any(_state_and_parent(rank.status.pid)[1] == torchrun for rank in self._local.values()):
+            if time.monotonic() > deadline:
+                _in_background(say, "torchrun still waits for ranks that were killed. Ending it.", sys.stderr).join(3)
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(torchrun, signal.SIGKILL)
+                return
+            time.sleep(BEAT_SECONDS)
+
     def listen(self, listener: socket.socket) -> None:
         for _ in range(2 * len(self._local)):
             _in_background(self._read, listener.accept()[0])
@@ -177,12 +189,13 @@ class _Watchdog:
                 time.sleep(BEAT_SECONDS)
 
 
-def _is_stopped(pid: int) -> bool:
+def _state_and_parent(pid: int) -> tuple[str, int]:
+    """Return a process's state as `ps` shows it, and its parent's id. Only Linux tells."""
     try:
-        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]  # after the program's name
-    except OSError:
-        return False
-    return state in (b"T", b"t")
+        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()  # after its name
+    except (OSError, ValueError):
+        return "", 0
+    return state.decode(), int(parent)
 
 
 def _remove_folder_of(listener: socket.socket) -> None:
@@ -212,6 +225,8 @@ def main() -> None:
         _in_background(watchdog.swap_with_other_nodes, *orders["store"])
     watchdog.watch()
     _remove_folder_of(listener)  # still there if a rank never came
+    if orders["torchrun"]:
+        watchdog.end_stuck_torchrun(orders["torchrun"])
     os._exit(0)  # a thread may be deep inside torch
 
 

@@ -91,6 +91,12 @@ def planted_freeze_node():
     planted_stop()
 
 
+def planted_stop_torchrun():
+    """Once it is cut off from its store, torchrun does nothing more."""
+    os.kill(os.getppid(), signal.SIGSTOP)
+    planted_kill()
+
+
 def planted_full_disk(file):
     os.dup2(os.open("/dev/full", os.O_WRONLY), file.fileno())
 
@@ -160,6 +166,12 @@ def plant():
     if FAULT == "kill":  # torchrun's SIGTERM finds the other ranks while their own errors are on the way out
         close = Rewards.close
         Rewards.close = lambda self: time.sleep(1) or close(self)
+    if FAULT == "stop_torchrun":
+        hasty = "from minirl.engine import watchdog; watchdog._TORCHRUN_SECONDS = 1; watchdog.main()"
+        popen = subprocess.Popen
+        subprocess.Popen = lambda command, **options: popen(
+            [sys.executable, "-c", hasty] if "minirl.engine.watchdog" in command else command, **options
+        )
     if PLACE == "joining":
         heartbeat._CHANNEL_SECONDS = 6
     if PLACE == "forward" and os.environ["RANK"] != RANK and not torch.cuda.device_count():

@@ -72,7 +72,7 @@ def test_a_start_that_cannot_connect_ends_and_names_the_settings(recipe, kind, v
 def test_a_rank_that_waits_with_the_gil_is_not_blamed(recipe):
     fault = Fault(recipe, 1, "sleep", "forward")
     job = torchrun(2, *fault.program)
-    assert verdicts(job) == ["rank 1 stalled in update at step 3"]
+    assert verdicts(job) == ["rank 1 stalled in reference at step 3"]
     assert re.search(r"^0 .* silent$", job.output, re.MULTILINE)
 
 
@@ -133,6 +133,12 @@ def test_ranks_end_when_torchrun_is_killed(recipe):
     job = torchrun(2, *fault.program)
     fault.assert_ended_in_time(job)
     assert "torchrun is gone" in job.output
+
+
+def test_a_torchrun_that_never_collects_its_dead_ranks_is_ended(recipe):
+    fault = Fault(recipe, 0, "stop_torchrun", "sampling")
+    job = torchrun(1, *fault.program)
+    assert (job.code, verdicts(job)) == (-signal.SIGKILL, ["rank 0 died in rollout at step 3"])
 
 
 def imports_torch(pid):
