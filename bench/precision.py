@@ -1,16 +1,17 @@
 """Show that the quickstart learns as fast in 16 bits as in fp32, with real weights and several seeds.
 
     pip install matplotlib
-    python bench/precision.py [--model FOLDER] [--seeds 6] [--jobs 12] [--output runs/precision]
+    python bench/precision.py [--model FOLDER] [--seeds 6] [--cases quickstart] [--jobs 12] [--output runs/precision]
 
-Each variant trains the quickstart as it is, and again at a tenth of its rate for ten times the steps. `nearest` is
-bf16 with the dither turned off. The script prints a JSON line for each run, then a table of held-out accuracy, and it
-draws `precision.png`. It exits with 1 if bf16 is over 5 points behind fp32 at step 5 or 10 of the quickstart, or
-behind by more than the seeds' standard deviation at any evaluation at the lower rate.
+Each variant trains the quickstart as it is, and as `tenth-rate`: at a tenth of its rate, for ten times the steps.
+`nearest` is bf16 with the dither turned off. The script prints a JSON line for each run, then a table of held-out
+accuracy, and it draws `precision.png`. It exits with 1 if bf16 is over 5 points behind fp32 at step 5 or 10 of the
+quickstart, or behind by more than the seeds' standard deviation at any evaluation at the lower rate.
 """
 
 import argparse
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -30,14 +31,13 @@ from minirl.base.console import table
 VARIANTS = {"fp32": "float32", "bf16": "bfloat16", "nearest": "bfloat16", "fp16": "float16"}
 CASES = {
     "quickstart": {"run.eval_every": 5},
-    "a tenth of the rate": {"optim.lr": 2e-6, "run.steps": 200, "run.eval_every": 20},
+    "tenth-rate": {"optim.lr": 2e-6, "run.steps": 200, "run.eval_every": 20},
 }
 MOST_BEHIND, EARLY_STEPS = 0.05, (5, 10)
 Run = dict[str, Any]
 
 
 def train(variant: str, seed: int, cases: dict[str, dict[str, Any]], model: str) -> list[Run]:
-    """Run every case in this process, so that it compiles once."""
     runs = []
     for case, settings in cases.items():
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
@@ -48,10 +48,15 @@ def train(variant: str, seed: int, cases: dict[str, dict[str, Any]], model: str)
             common |= {"run.keep_checkpoints": 0, "reward.workers": 1, "system.memory_limit_gib": 5.0}
             minirl.train(minirl.configure("quickstart", common | settings))
             lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        gc.collect()  # the process goes on to other runs
         accuracy = [(line["step"], line["eval_reward"]) for line in lines if "eval_reward" in line]
         gaps = [line["logprob_gap"] for line in lines if line.get("logprob_gap") is not None]
         runs.append({"case": case, "variant": variant, "seed": seed, "accuracy": accuracy, "logprob_gaps": gaps})
     return runs
+
+
+def cases_in(runs: list[Run]) -> list[str]:
+    return [case for case in CASES if any(run["case"] == case for run in runs)]
 
 
 def by_step(runs: list[Run], case: str, variant: str) -> dict[int, list[float]]:
@@ -62,7 +67,7 @@ def by_step(runs: list[Run], case: str, variant: str) -> dict[int, list[float]]:
 
 def misses(runs: list[Run]) -> list[str]:
     found = []
-    for case in CASES:
+    for case in cases_in(runs):
         fp32, bf16 = by_step(runs, case, "fp32"), by_step(runs, case, "bf16")
         for step in EARLY_STEPS if case == "quickstart" else fp32:
             spread = ((statistics.variance(fp32[step]) + statistics.variance(bf16[step])) / 2) ** 0.5
@@ -74,9 +79,9 @@ def misses(runs: list[Run]) -> list[str]:
 
 def report(runs: list[Run], output: Path) -> None:
     """Print the mean and the standard deviation over seeds, and draw them."""
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    cases, figure = cases_in(runs), Figure(figsize=(9, 3.2), layout="constrained")
     variants = [variant for variant in VARIANTS if any(run["variant"] == variant for run in runs)]
-    for case, axes in zip(CASES, figure.subplots(1, len(CASES), sharey=True), strict=True):
+    for case, axes in zip(cases, figure.subplots(1, len(cases), sharey=True, squeeze=False)[0], strict=True):
         rows: list[list[object]] = [[case, *by_step(runs, case, "fp32"), "logprob_gap"]]
         for variant in variants:
             curve = by_step(runs, case, variant)
@@ -100,6 +105,7 @@ def main() -> None:
     parser.add_argument("--model", default=minirl.configure("quickstart").model.path)
     parser.add_argument("--seeds", type=int, default=6, help="at least 2")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="with fp32 and bf16")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--jobs", type=int, default=12, help="processes side by side, each with 6 GiB of the GPU")
     parser.add_argument("--output", type=Path, default=Path("runs/precision"))
     args = parser.parse_args()
@@ -108,8 +114,9 @@ def main() -> None:
 
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     runs = []
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        tasks = [(variant, seed, CASES, args.model) for variant in args.variants for seed in range(args.seeds)]
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
+        cases = {case: CASES[case] for case in args.cases}
+        tasks = [(variant, seed, cases, args.model) for seed in range(args.seeds) for variant in args.variants]
         for finished in as_completed([pool.submit(train, *task) for task in tasks]):
             runs += finished.result()
             print(*map(json.dumps, finished.result()), sep="\n", flush=True)

@@ -62,8 +62,7 @@ class Progress:
         if result is None or not result.is_cuda:
             self.ticks += 1
         elif not torch.cuda.is_current_stream_capturing():
-            event = torch.cuda.Event(blocking=True)  # so that a wait for it sleeps, and does not spin
-            self._queued_on_gpu.append(torch.cuda.current_stream().record_event(event))
+            self._queued_on_gpu.append(torch.cuda.current_stream().record_event())
 
     def counted(self, items: Iterable[_Item], total: int, label: str, done: int = 0) -> Iterator[_Item]:
         (counts := self.counts).append(count := Count(label, total, done))
@@ -88,13 +87,15 @@ class Progress:
         for block in blocks:
             block.register_forward_hook(hook)
 
-    def count_gpu_ticks(self) -> None:
+    def count_gpu_ticks(self, pause_seconds: float) -> None:
         """Count the work that is queued on the GPU now, as it finishes. That may be never, so give this a thread.
 
         It waits and does not poll. On a stuck GPU any CUDA call can block, and `query` would hold the GIL meanwhile.
+        A wait keeps a core busy, so a pause comes first, in which the work has nearly always finished.
         """
-        queued = self._queued_on_gpu
-        for _ in range(len(queued)):
+        queued, count = self._queued_on_gpu, len(self._queued_on_gpu)
+        time.sleep(pause_seconds)
+        for _ in range(count):
             queued.popleft().synchronize()
             self.ticks += 1
 

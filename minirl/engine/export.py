@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 
 from minirl.base.progress import progress
 from minirl.engine.ranks import Ranks
-from minirl.engine.sharded import all_gather_input
+from minirl.engine.rounded_gather import shard_of
 from minirl.model.folder import Description, FolderWriter
+from minirl.model.rounding import ShardRounder
 
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after torch 2.11
 
@@ -35,7 +36,8 @@ def export(module: nn.Module, folder: Path, description: Description, ranks: Ran
 
 def _gather(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
     """As FSDP2 does it. `DTensor.full_tensor` takes another route, which gloo cannot serve for a GPU."""
-    group, shard = cast(DTensor, parameter).device_mesh.get_group("shard"), all_gather_input(parameter, name, dtype)()
+    group = cast(DTensor, parameter).device_mesh.get_group("shard")
+    [shard] = ShardRounder([shard_of(parameter, name)], dtype)()
     if group.size() == 1:
         return shard
     whole = shard.new_empty(len(shard) * group.size(), *shard.shape[1:])

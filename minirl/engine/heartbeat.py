@@ -180,8 +180,8 @@ class Heartbeat:
         assert self._ranks
         with contextlib.suppress(RuntimeError):  # an error on the GPU is the main thread's to raise
             torch.cuda.set_device(self._ranks.device)  # or this thread would open GPU 0
-            while not self._closing.wait(BEAT_SECONDS):
-                progress.count_gpu_ticks()
+            while not self._closing.is_set():
+                progress.count_gpu_ticks(BEAT_SECONDS)
 
     def _post_new_collectives(self) -> None:
         """The main thread posts these itself. It may be about to block in CUDA with the GIL, and silence the beat."""

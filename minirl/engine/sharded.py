@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -21,6 +20,7 @@ from minirl.base.progress import progress
 from minirl.data.packing import MicroBatch
 from minirl.engine.plan import Plan
 from minirl.engine.ranks import Ranks
+from minirl.engine.rounded_gather import gather_rounded, shard_of
 from minirl.engine.schedule import Schedule
 from minirl.model.architecture import Architecture
 from minirl.model.attention import PackedAttention
@@ -61,15 +61,15 @@ class ShardedModel:
         self._shards_of_weights = list(self.module.parameters())  # while it is gathered, the module lists whole ones
         self._on_host: list[Tensor] = []
         if trained and plan.dtype != "float32":
-            for name, parameter in self.module.named_parameters():
-                _gather_rounded(parameter, name, plan.torch_dtype)
+            for parameters in self._parameters_by_unit():
+                gather_rounded(parameters, plan.torch_dtype)
 
     def load(self, weights: Weights | None, seed: int) -> None:
         """Reads this rank's rows, and no others. `seed` decides a scalar head that the weights lack."""
         parameters = self.module.named_parameters()
         for name, parameter in progress.counted(parameters, len(self._shards_of_weights), "loading"):
             if len(shard := local(parameter)):
-                first, _ = _padded_rows(parameter)
+                first = shard_of(parameter, name).first_row
                 if weights is None:  # a trial
                     shard.normal_(float("norm" in name), 0.02)
                 elif name in weights:
@@ -116,6 +116,16 @@ class ShardedModel:
                     yield name, weight
             unit.reshard()
 
+    def _parameters_by_unit(self) -> list[dict[str, Tensor]]:
+        """Return the parameters of each block, and then the rest, which are the root's."""
+        rest: dict[str, Tensor] = dict(self.module.named_parameters())
+        blocks = [
+            {name: rest.pop(name) for name, _ in module.named_parameters(prefix=prefix)}
+            for prefix, module in self.module.named_modules()
+            if module in self._blocks
+        ]
+        return [*blocks, rest]
+
     def _make_gradients(self) -> None:
         """FSDP2 would make them on its own stream, whose memory nothing else can use while they are freed."""
         for parameter in self._shards_of_weights:
@@ -144,43 +154,6 @@ def forward(module: LanguageModel | ScalarModel, batch: MicroBatch, softmax: Sof
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows of a sharded parameter or gradient, outside autograd."""
     return cast(DTensor, tensor)._local_tensor.detach()
-
-
-def all_gather_input(parameter: Tensor, name: str, dtype: torch.dtype) -> Callable[[], Tensor]:
-    """Return a function that gives this rank's present rows, rounded to `dtype` and padded to the longest shard."""
-    shard, (first, count) = local(parameter), _padded_rows(parameter)
-
-    def rounded() -> Tensor:
-        if len(shard) == count:
-            return copy_rounded(torch.empty_like(shard, dtype=dtype), shard, name, first)
-        padded = shard.new_zeros((count, *shard.shape[1:]), dtype=dtype)
-        copy_rounded(padded[: len(shard)], shard, name, first)
-        return padded
-
-    return rounded
-
-
-def _padded_rows(parameter: Tensor) -> tuple[int, int]:
-    """Return this rank's first row, and the rows in the longest shard. FSDP2 cuts as `torch.chunk` does."""
-    mesh = cast(DTensor, parameter).device_mesh
-    count = math.ceil(len(parameter) / mesh.size(-1))
-    return mesh.get_local_rank("shard") * count, count
-
-
-def _gather_rounded(parameter: Tensor, name: str, dtype: torch.dtype) -> None:
-    """Have FSDP2 gather a master weight with dithered rounding, in place of its own cast to the nearest value.
-
-    These two attributes of a shard are FSDP2's all-gather extension. It tells their forms apart by their signatures.
-    """
-    rounded = all_gather_input(parameter, name, dtype)
-
-    def before(mesh: Any, size: Any, stride: Any, module: Any, policy: Any) -> tuple[tuple[Tensor], None]:
-        return (rounded(),), None
-
-    def after(gathered: tuple[Tensor], metadata: None, dtype: Any, *, out: Any = None) -> tuple[Tensor, tuple[()]]:
-        return gathered[0], ()  # from the second gather on, `out` is already a view of it
-
-    vars(cast(DTensor, parameter)._local_tensor).update(fsdp_pre_all_gather=before, fsdp_post_all_gather=after)
 
 
 def sharded_like(whole: Tensor, rows: Tensor) -> Tensor:

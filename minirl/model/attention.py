@@ -91,20 +91,29 @@ class DecodeAttention:
     values: Tensor
     spans: Tensor
     """[B, 4]: the start and the length of the shared prefix, and then of the sequence's own keys so far."""
-    flash: bool
+    key_slots: tuple[Tensor, Tensor] | None
+    """On the portable path, what `key_slots` gives for the spans. None on the fast path, whose kernel reads them."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         new_slots = self.spans[:, 2] + self.spans[:, 3]
         self.keys[new_slots], self.values[new_slots] = k, v
-        if self.flash:
+        if self.key_slots is None:
             return _split_keys(q, self.keys, self.values, self.spans)
-        prefix_start, shared, start, filled = self.spans.split(1, dim=1)
-        every = torch.arange(int((shared + filled).max()) + 1, device=q.device)
-        places, visible = every.minimum(shared + filled), every <= shared + filled
-        slots = places + torch.where(places < shared, prefix_start, start - shared)
+        slots, visible = self.key_slots
         queries = q.unflatten(1, (k.shape[1], -1))  # the heads that share a key pass for as many queries
         keys, values = (x[slots].transpose(1, 2) for x in (self.keys, self.values))
         return F.scaled_dot_product_attention(queries, keys, values, visible[:, None, None]).flatten(1, 2)
+
+
+def key_slots(spans: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the slots of each sequence's keys, padded to the longest, and which of them are not padding.
+
+    This waits for the GPU, so a decode step does it once, and not in every block.
+    """
+    prefix_start, shared, start, filled = spans.split(1, dim=1)
+    every = torch.arange(int((shared + filled).max()) + 1, device=spans.device)
+    places, visible = every.minimum(shared + filled), every <= shared + filled
+    return places + torch.where(places < shared, prefix_start, start - shared), visible
 
 
 def _flash(

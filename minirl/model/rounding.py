@@ -7,7 +7,11 @@ masters without bias. This is stochastic rounding (Gupta et al., 2015) with the 
 weight's name and index. So there is no state to save, and every rank, the sampler and an export all round alike.
 """
 
+import itertools
+import math
 import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,18 +30,55 @@ def copy_rounded(out: Tensor, weight: Tensor, name: str, first_row: int = 0) -> 
     """
     if out.dtype not in _DROPPED_BITS or out.dtype == weight.dtype:
         return out.copy_(weight)
-    source, target, dropped_bits = weight.reshape(-1), out.view(-1), _DROPPED_BITS[out.dtype]
-    start = zlib.crc32(name.encode()) + first_row * weight.shape[1:].numel()
-    if uses_flash(out.device) and (weight.device, weight.dtype) == (out.device, torch.float32):
-        from minirl.model.rounding_kernel import round_into  # Triton comes only with torch's CUDA builds
-
-        round_into(target, source, _as_int32(start), dropped_bits, _MULTIPLIERS)
-        return out
+    source, target, start = weight.reshape(-1), out.view(-1), _hash_start(name, weight, first_row)
     size = _CHUNK_ELEMENTS[out.device.type]
     for first in range(0, len(source), size):
         chunk = source[first : first + size].to(out.device, torch.float32)
-        target[first : first + size] = _round(chunk, _as_int32(start + first), dropped_bits)
+        target[first : first + size] = _round(chunk, _as_int32(start + first), _DROPPED_BITS[out.dtype])
     return out
+
+
+class Shard(NamedTuple):
+    """Some rows of the fp32 parameter `name`, from `first_row` on."""
+
+    name: str
+    rows: Tensor
+    first_row: int
+    padded_rows: int
+
+
+class ShardRounder:
+    """A call returns the shards' present values, rounded and padded with zeros. On the fast path it is one kernel."""
+
+    def __init__(self, shards: Sequence[Shard], dtype: torch.dtype) -> None:
+        self._shards, self._dtype, self._device = shards, dtype, shards[0].rows.device
+        self._shapes = [(shard.padded_rows, *shard.rows.shape[1:]) for shard in shards]
+        self._sizes = list(map(math.prod, self._shapes))
+        self._table: Tensor | None = None
+        if uses_flash(self._device) and dtype in _DROPPED_BITS:
+            bounds = itertools.pairwise(itertools.accumulate(self._sizes, initial=0))
+            entries = [
+                (rows.data_ptr(), rows.numel(), _hash_start(name, rows, first_row), first, end)
+                for (name, rows, first_row, _), (first, end) in zip(shards, bounds, strict=True)
+            ]
+            self._table = torch.tensor(entries, device=self._device)
+
+    def __call__(self) -> list[Tensor]:
+        flat = torch.empty(sum(self._sizes), dtype=self._dtype, device=self._device)
+        padded = [part.view(shape) for part, shape in zip(flat.split(self._sizes), self._shapes, strict=True)]
+        if self._table is not None:
+            from minirl.model.rounding_kernel import round_into  # Triton comes only with torch's CUDA builds
+
+            round_into(flat, self._table, _DROPPED_BITS[self._dtype], _MULTIPLIERS)
+            return padded
+        flat.zero_()
+        for out, (name, rows, first_row, _) in zip(padded, self._shards, strict=True):
+            copy_rounded(out[: len(rows)], rows, name, first_row)
+        return padded
+
+
+def _hash_start(name: str, rows: Tensor, first_row: int) -> int:
+    return _as_int32(zlib.crc32(name.encode()) + first_row * rows.shape[1:].numel())
 
 
 def _round(values: Tensor, start: int, dropped_bits: int) -> Tensor:

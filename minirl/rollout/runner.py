@@ -17,7 +17,7 @@ from minirl.base.clock import clock
 from minirl.base.memory import Released, download, upload
 from minirl.base.progress import progress
 from minirl.model.architecture import Architecture
-from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, uses_flash
+from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, key_slots, uses_flash
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import product
 from minirl.model.rounding import copy_rounded
@@ -129,7 +129,8 @@ class Runner:
         _, prefix_lengths, starts, filled, most_filled, seeds = self._cursors[:size].unbind(dim=1)
         positions = prefix_lengths + filled
         spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
-        attention = [DecodeAttention(keys, values, spans, self.uses_graphs) for keys, values in self._pool.blocks]
+        slots = None if self.uses_graphs else key_slots(spans)
+        attention = [DecodeAttention(keys, values, spans, slots) for keys, values in self._pool.blocks]
         hidden = self._model.model(self._pool.next_tokens[starts], positions, attention)
         picked, logprobs, entropies = self._picker(product(hidden, self._model.head_weight.T), seeds, positions)
         self._pool.next_tokens[starts] = picked

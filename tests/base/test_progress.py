@@ -22,7 +22,7 @@ def test_work_counts_only_once_the_card_has_finished_it():
     progress, result = Progress(), torch.zeros(1, device="cuda")
     torch.cuda._sleep(3 * 10**9)  # clock cycles: a second or two
     progress.tick(result)
-    (counter := threading.Thread(target=progress.count_gpu_ticks)).start()
+    (counter := threading.Thread(target=progress.count_gpu_ticks, args=(0,))).start()
     counter.join(0.1)  # this returns only if the wait has let go of the GIL
     assert counter.is_alive() and progress.ticks == 0
     counter.join()

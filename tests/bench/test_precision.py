@@ -22,7 +22,7 @@ class InThisProcess:
 
 def test_every_variant_is_trained_and_drawn(run_script, folder, tmp_path):
     arguments = "--model", folder, "--seeds", 2, "--variants", "fp32", "bf16", "nearest", "--output", tmp_path
-    cases = {"quickstart": SHORT, "a tenth of the rate": SHORT | {"run.steps": 1}}
+    cases = {"quickstart": SHORT, "tenth-rate": SHORT | {"run.steps": 1}}
     outcome = run_script("precision", *arguments, CASES=cases, EARLY_STEPS=(2,), ProcessPoolExecutor=InThisProcess)
     assert outcome.exit is None
     assert len({(line["case"], line["variant"], line["seed"]) for line in outcome.lines}) == 12

@@ -7,7 +7,7 @@ import torch
 
 from minirl.data.episode import Episode
 from minirl.data.packing import pack
-from minirl.model.attention import DecodeAttention, PackedAttention
+from minirl.model.attention import DecodeAttention, PackedAttention, key_slots
 from minirl.model.compiling import compile_blocks
 from minirl.model.head import Softmax
 from tests import tiny
@@ -81,8 +81,8 @@ def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype):
         keys, values = torch.randn(2, int(starts[0] + lengths[0]), kv_heads, d, device="cuda", dtype=dtype)
         keys[starts - 1] = values[starts - 1] = keys[101] = values[101] = torch.nan
         q, k, v = (2 * torch.randn(len(lengths), n, d, device="cuda", dtype=dtype) for n in (heads, kv_heads, kv_heads))
-        ours = DecodeAttention(keys, values, spans, flash=True)(q, k, v)
-        expected = DecodeAttention(keys.double(), values.double(), spans, flash=False)(
+        ours = DecodeAttention(keys, values, spans, None)(q, k, v)
+        expected = DecodeAttention(keys.double(), values.double(), spans, key_slots(spans))(
             q.double(), k.double(), v.double()
         )
         assert max(map(tiny.error, ours, expected)) < torch.finfo(dtype).eps

@@ -9,8 +9,10 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 NAME = "model.layers.0.mlp.up_proj.weight"
 
 
-def rounded(weight, dtype, name=NAME, first_row=0):
-    return rounding.copy_rounded(torch.empty_like(weight, dtype=dtype), weight, name, first_row)
+def rounded(weight, dtype, name=NAME):
+    """On a GPU this is the kernel."""
+    [result] = rounding.ShardRounder([rounding.Shard(name, weight, 0, len(weight))], dtype)()
+    return result
 
 
 def weights(*shape, device="cpu"):
@@ -20,8 +22,8 @@ def weights(*shape, device="cpu"):
 @DTYPES
 @pytest.mark.parametrize("name", [NAME, "model.norm.weight"])  # their hashes start on either side of 2^31
 def test_the_kernel_and_the_plain_form_equal_the_definition(device, dtype, name, monkeypatch):
-    monkeypatch.setitem(rounding._CHUNK_ELEMENTS, device.type, 1000)
-    weight = weights(301, 77, device=device)
+    monkeypatch.setitem(rounding._CHUNK_ELEMENTS, device.type, 100_000)
+    weight = weights(30001, 77, device=device)
     expected = tiny.dithered(weight, name, dtype)
     assert torch.equal(rounded(weight, dtype, name).cpu(), expected)
     with portable_kernels():
@@ -67,5 +69,10 @@ def test_the_error_has_no_more_structure_than_noise():
 
 def test_rows_round_alike_however_they_are_divided(device):
     weight = weights(10, 33, device=device)
-    parts = [rounded(weight[first : first + 4], torch.bfloat16, first_row=first) for first in (0, 4, 8, 12)]
-    assert torch.equal(torch.cat(parts), rounded(weight, torch.bfloat16))
+    shards = [rounding.Shard(NAME, weight[first : first + 4], first, 4) for first in (0, 4, 8, 12)]
+    round_all = rounding.ShardRounder(shards, torch.bfloat16)
+    for _ in range(2):
+        gathered = torch.cat(round_all())
+        assert torch.equal(gathered[:10], rounded(weight, torch.bfloat16))
+        assert gathered.shape == (16, 33) and not gathered[10:].any()
+        weight.mul_(1.5)
