@@ -12,6 +12,7 @@ quickstart, or behind by more than the seeds' standard deviation at any evaluati
 import argparse
 import contextlib
 import gc
+import itertools
 import json
 import multiprocessing
 import os
@@ -37,22 +38,19 @@ MOST_BEHIND, EARLY_STEPS = 0.05, (5, 10)
 Run = dict[str, Any]
 
 
-def train(variant: str, seed: int, cases: dict[str, dict[str, Any]], model: str) -> list[Run]:
-    runs = []
-    for case, settings in cases.items():
-        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-            if variant == "nearest":
-                stack.enter_context(mock.patch.dict("minirl.model.rounding._DROPPED_BITS", clear=True))
-            common = {"model.path": model, "run.dir": folder, "run.seed": seed, "system.dtype": VARIANTS[variant]}
-            common |= {"run.keep_checkpoints": 0, "reward.workers": 1, "system.memory_limit_gib": 5.0}
-            minirl.train(minirl.configure("quickstart", common | settings))
-            lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
-        gc.collect()  # the process goes on to other runs
-        accuracy = [(line["step"], line["eval_reward"]) for line in lines if "eval_reward" in line]
-        gaps = [line["logprob_gap"] for line in lines if line.get("logprob_gap") is not None]
-        runs.append({"case": case, "variant": variant, "seed": seed, "accuracy": accuracy, "logprob_gaps": gaps})
-    return runs
+def train(case: str, variant: str, seed: int, model: str) -> Run:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        if variant == "nearest":
+            stack.enter_context(mock.patch.dict("minirl.model.rounding._DROPPED_BITS", clear=True))
+        common = {"model.path": model, "run.dir": folder, "run.seed": seed, "system.dtype": VARIANTS[variant]}
+        common |= {"run.keep_checkpoints": 0, "reward.workers": 1, "system.memory_limit_gib": 5.0}
+        minirl.train(minirl.configure("quickstart", common | CASES[case]))
+        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+    gc.collect()  # the process goes on to other runs
+    accuracy = [(line["step"], line["eval_reward"]) for line in lines if "eval_reward" in line]
+    gaps = [line["logprob_gap"] for line in lines if line.get("logprob_gap") is not None]
+    return {"case": case, "variant": variant, "seed": seed, "accuracy": accuracy, "logprob_gaps": gaps}
 
 
 def cases_in(runs: list[Run]) -> list[str]:
@@ -115,11 +113,11 @@ def main() -> None:
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     runs = []
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        cases = {case: CASES[case] for case in args.cases}
-        tasks = [(variant, seed, cases, args.model) for seed in range(args.seeds) for variant in args.variants]
-        for finished in as_completed([pool.submit(train, *task) for task in tasks]):
-            runs += finished.result()
-            print(*map(json.dumps, finished.result()), sep="\n", flush=True)
+        # The slowest go first: the longer case, and fp32.
+        tasks = itertools.product(sorted(args.cases, reverse=True), args.variants, range(args.seeds))
+        for finished in as_completed([pool.submit(train, *task, args.model) for task in tasks]):
+            runs.append(finished.result())
+            print(json.dumps(runs[-1]), flush=True)
     report(runs, args.output)
     if found := misses(runs):
         sys.exit("\n".join(found))

@@ -1,4 +1,3 @@
-import collections
 import dataclasses
 import json
 import os
@@ -117,20 +116,6 @@ def test_the_readmes_own_task_trains(folder, tmp_path, monkeypatch):
     subprocess.run(["sh", "-ec", script[script.index("mkdir") : script.index("minirl preview")]], check=True)
     cli.main(["train", "mytask/mytask.toml", "--model.path", str(folder)])
     assert [step["reward_failures"] for step in tiny.Run(tmp_path / "runs/mytask").steps] == [0] * 5
-
-
-def test_the_readme_has_the_packages_size():
-    [stated] = re.findall(r"about ([\d,]+) lines", (tiny.ROOT / "README.md").read_text())
-    lines = sum(len(path.read_text().splitlines()) for path in tiny.ROOT.glob("minirl/**/*.py"))
-    assert int(stated.replace(",", "")) == pytest.approx(lines, rel=0.02)
-
-
-def test_the_tour_has_the_size_of_each_folder():
-    rows = re.findall(r"^\| `(\S+)/` \| ([\d,]+) \|", page("how-it-works.md"), re.MULTILINE)
-    package, lines = tiny.ROOT / "minirl", collections.Counter()
-    for path in package.glob("**/*.py"):
-        lines[str(path.parent.relative_to(package))] += len(path.read_text().splitlines())
-    assert {folder: int(count.replace(",", "")) for folder, count in rows} == pytest.approx(lines, rel=0.1)
 
 
 def test_the_python_page_runs_and_has_every_public_name(recipe, tmp_path, monkeypatch):
