@@ -3,7 +3,6 @@
 import importlib
 import importlib.util
 import inspect
-import os
 import re
 import sys
 import traceback
@@ -15,6 +14,7 @@ from typing import Any
 
 from minirl.base.errors import UserError, suggest
 from minirl.functions.builtin import BUILT_IN
+from minirl.functions.sources import PinnedImports
 
 Function = Callable[..., Any]
 _SCALAR = re.compile(r"(?:(?:list|List|Sequence|Optional)\[)*(str|int|float)(?: \| None|\])*")
@@ -36,12 +36,13 @@ class Signature:
         return not {"completion", "solution_str"} & set(self.names)
 
 
-def load_all(setting: str, specs: Sequence[str]) -> list[Function]:
+def load_all(setting: str, specs: Sequence[str], imports: PinnedImports) -> list[Function]:
     try:
         functions = [
-            BUILT_IN[spec] if spec in BUILT_IN and setting == "reward.functions" else _load(spec) for spec in specs
+            BUILT_IN[spec] if spec in BUILT_IN and setting == "reward.functions" else _load(spec, imports)
+            for spec in specs
         ]
-        _check_neighbours(specs)
+        _check_neighbours(specs, imports)
     except UserError as error:
         raise UserError(f"{setting}: {error}") from None
     return functions
@@ -69,18 +70,19 @@ def signature_of(spec: str, function: Function) -> Signature:
     )
 
 
-def _load(spec: str) -> Function:
+def _load(spec: str, imports: PinnedImports) -> Function:
     place, _, name = spec.rpartition(":")
     if not place or not name:
         raise UserError(
             f"{spec!r} must be file.py:name or module:name. The built-in rewards are {', '.join(BUILT_IN)}."
         )
-    if place.endswith(".py") and not os.path.isfile(place):
+    path = imports.locate(place)
+    if place.endswith(".py") and not imports.exists(path):
         raise UserError(f"there is no file {place}.")
     try:
-        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+        module = _import_file(path) if place.endswith(".py") else importlib.import_module(place)
     except BaseException as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == place]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {lines[-1]}" if lines else ""
         raise UserError(f"cannot import {place}{where}: {type(error).__name__}: {error}") from None
     if not callable(function := getattr(module, name, None)):
@@ -104,9 +106,9 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _check_neighbours(specs: Sequence[str]) -> None:
+def _check_neighbours(specs: Sequence[str], imports: PinnedImports) -> None:
     """Python keeps one module of a name, so two folders' `helpers.py` cannot both be imported."""
-    files = {Path(place) for spec in specs if (place := spec.rpartition(":")[0]).endswith(".py")}
+    files = {imports.locate(place) for spec in specs if (place := spec.rpartition(":")[0]).endswith(".py")}
     for name, module in list(sys.modules.items()):
         own = {path for file in files for path in (file.with_name(f"{name}.py"), file.parent / name / "__init__.py")}
         is_neighbour = Path(getattr(module, "__dict__", {}).get("__file__") or "") in own - files

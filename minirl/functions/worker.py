@@ -15,8 +15,9 @@ from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
 from minirl.base.errors import UserError
-from minirl.functions.loading import load_all, signature_of
+from minirl.functions.loading import Signature, load_all, signature_of
 from minirl.functions.results import Failure, Log, as_list, as_reply
+from minirl.functions.sources import PinnedImports, Sources
 from minirl.functions.tools import ToolUse
 
 HOOKS = ("log_metric", "log_extra")  # arguments that only the worker can make
@@ -43,18 +44,27 @@ class Call(NamedTuple):
     episodes: int = 1
 
 
+class Loaded(NamedTuple):
+    """A worker's first message, once it has imported the functions."""
+
+    signatures: list[Signature]
+    sources: Sources
+    """The user's files that the functions use."""
+
+
 def serve(descriptor: int, lifeline: int) -> None:
     _end_when_closed(lifeline)
     os.set_inheritable(descriptor, False)
     channel = Connection(descriptor)
     try:
-        program, concurrent = channel.recv()
+        program, concurrent, sources, folder = channel.recv()
+        imports = PinnedImports(sources, program.specs, folder)
         try:
-            server = _Server(program, channel)
+            server = _Server(program, channel, imports)
         except UserError as error:
             channel.send(error)
             return
-        channel.send(server.signatures)
+        channel.send(Loaded(server.signatures, imports.finish_loading()))
         (server.concurrently if concurrent else server.in_turn)()
     except (EOFError, ConnectionError):
         pass
@@ -70,10 +80,10 @@ def _end_when_closed(lifeline: int) -> None:
 
 
 class _Server:
-    def __init__(self, program: Program, channel: Connection) -> None:
+    def __init__(self, program: Program, channel: Connection, imports: PinnedImports) -> None:
         self._program, self._channel = program, channel
         self._loop = asyncio.new_event_loop()  # one for good, since clients of async libraries bind to theirs
-        self._functions = load_all(program.setting, program.specs)
+        self._functions = load_all(program.setting, program.specs, imports)
         if program.setting == "environment.tools":
             tools = ToolUse([spec.rpartition(":")[2] for spec in program.specs], self._functions)
             self._functions, self.signatures = [tools.function], [tools.signature]

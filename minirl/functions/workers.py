@@ -16,13 +16,14 @@ import threading
 from collections import defaultdict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from minirl.base.errors import UserError
 from minirl.base.progress import for_up_to, progress
-from minirl.functions.loading import Signature
 from minirl.functions.results import Failure
-from minirl.functions.worker import Call, Program
+from minirl.functions.sources import Sources, fingerprint, read_nearby
+from minirl.functions.worker import Call, Loaded, Program
 
 _START_SECONDS = 600  # importing a function may download and load a model
 _BUNDLE_SECONDS = 0.01  # a message costs the rank more than a quick call costs the worker
@@ -33,9 +34,9 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MAST
 
 
 class _Worker:
-    def __init__(self, program: Program, concurrent: bool = False) -> None:
+    def __init__(self, program: Program, sources: Sources, folder: Path, concurrent: bool = False) -> None:
         self._program = program
-        self._signatures: list[Signature] | None = None
+        self._loaded: Loaded | None = None
         self._channel, theirs = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
         descriptors = [theirs.fileno(), lifeline.fileno()]
@@ -48,17 +49,18 @@ class _Worker:
             pass_fds=descriptors,
             start_new_session=True,
         )
-        self._channel.send((program, concurrent))
         theirs.close()
         lifeline.close()
+        with contextlib.suppress(OSError):
+            self._channel.send((program, concurrent, sources, folder))
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def signatures(self) -> list[Signature]:
+    def loaded(self) -> Loaded:
         """Waits until the functions are imported."""
-        if self._signatures is None:
+        if self._loaded is None:
             reply = self.exchange(None, _START_SECONDS)
             if isinstance(reply, Failure):
                 program = self._program
@@ -66,8 +68,8 @@ class _Worker:
                 raise UserError(f"{program.setting}: importing {', '.join(program.specs)} failed. {reason}")
             if isinstance(reply, UserError):
                 raise reply
-            self._signatures = reply
-        return self._signatures
+            self._loaded = reply
+        return self._loaded
 
     def exchange(self, request: object, seconds: float) -> Any:
         """A `Failure` means that the worker is gone."""
@@ -93,8 +95,8 @@ class _Worker:
 class _ConcurrentWorker(_Worker):
     """Many threads call it at once. One of them at a time listens, and hands the results round."""
 
-    def __init__(self, program: Program) -> None:
-        super().__init__(program, concurrent=True)
+    def __init__(self, program: Program, sources: Sources, folder: Path) -> None:
+        super().__init__(program, sources, folder, concurrent=True)
         self._tickets, self._results = itertools.count(), dict[int, Any]()
         self._sending, self._news, self._has_listener = threading.Lock(), threading.Condition(), False
 
@@ -102,7 +104,7 @@ class _ConcurrentWorker(_Worker):
         """None if the worker is lost. Its own loop holds a call to the time limit, unless something blocks that."""
         ticket = next(self._tickets)
         with self._sending, contextlib.suppress(OSError):
-            self.signatures()
+            self.loaded()
             self._channel.send((ticket, call))
         while True:
             with self._news:
@@ -127,16 +129,20 @@ class Workers:
     def __init__(self, program: Program, count: int, concurrency: int) -> None:
         """Returns once the functions are imported."""
         self._program, self._closed = program, False
-        self._workers = [_Worker(program) for _ in range(count)]
+        self._sources, self._folder = read_nearby(program.specs), Path.cwd()
+        self._workers = [_Worker(program, self._sources, self._folder) for _ in range(count)]
         self._jobs, self._news = deque[_Job](), threading.Condition()
         self._seconds: dict[int, float] = defaultdict(lambda: math.inf)  # that each function's calls last took
         self._async_threads, self._starting = ThreadPoolExecutor(concurrency), threading.Lock()
         self._concurrent: _ConcurrentWorker | None = None
         try:
-            self.signatures = self._workers[0].signatures() if count else []
+            self.signatures, used = self._workers[0].loaded() if count else Loaded([], {})
         except BaseException:
             self.close()
             raise
+        self._sources |= used
+        self.code_hash = fingerprint(used)
+        """Of the contents of the user's files that the functions import, wherever they lie. 0 for built-ins alone."""
         for number in range(count):
             threading.Thread(target=self._serve, args=(number,), daemon=True).start()
 
@@ -179,8 +185,8 @@ class Workers:
             try:
                 with self._starting:
                     if not self._workers[number].alive and not self._closed:
-                        self._workers[number] = _Worker(self._program)
-                self._workers[number].signatures()  # start-up does not count against the limit
+                        self._workers[number] = _Worker(self._program, self._sources, self._folder)
+                self._workers[number].loaded()  # start-up does not count against the limit
                 results = self._workers[number].exchange([job.call for job in jobs], self._program.seconds)
             except Exception as error:
                 results = [(error, math.inf)] * len(jobs)
@@ -196,7 +202,7 @@ class Workers:
         try:
             with self._starting:
                 if not (self._concurrent and self._concurrent.alive) and not self._closed:
-                    self._concurrent = _ConcurrentWorker(self._program)
+                    self._concurrent = _ConcurrentWorker(self._program, self._sources, self._folder)
                 worker = self._concurrent
             result = worker and worker.call(job.call)
         except Exception as error:

@@ -1,0 +1,160 @@
+"""The user's code as it was when the run began, so that a worker that starts later runs what the others run.
+
+The rank reads the Python files around each function once. Every worker imports from that copy, and not from the disk,
+while the files keep their own paths. Installed libraries are left alone, and so is code that a call writes for itself.
+"""
+
+import ast
+import contextlib
+import hashlib
+import importlib.util
+import itertools
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType
+
+Sources = dict[Path, bytes]
+_MOST_ENTRIES = 2000  # that are looked at around a function's file, which may lie in a home folder
+_LARGEST_BYTES = 2**18  # of a file that is copied only because it lies there
+_LIBRARIES = [
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    Path(__file__).parents[1],
+]
+
+
+def read_nearby(specs: Sequence[str]) -> Sources:
+    """Read the Python files in and below the functions' folders, nearest first. A call may import any of them."""
+    places = [spec.rpartition(":")[0] for spec in specs if ":" in spec]
+    folders = {Path(os.path.abspath(place)).parent if place.endswith(".py") else Path.cwd() for place in places}
+    sources = {}
+    for folder in folders:
+        for path in itertools.islice(_walk(folder), _MOST_ENTRIES):
+            with contextlib.suppress(OSError):
+                if path.suffix == ".py" and path.is_file() and path.stat().st_size <= _LARGEST_BYTES:
+                    sources[path] = path.read_bytes()
+    return sources
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    folders = deque([root])
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.popleft()) as entries:
+            for entry in entries:
+                yield Path(entry.path)
+                if entry.name.isidentifier() and entry.is_dir() and not _is_library(Path(entry.path)):
+                    folders.append(Path(entry.path))
+
+
+def _is_library(path: Path) -> bool:
+    return "site-packages" in path.parts or any(path.is_relative_to(str(folder)) for folder in _LIBRARIES)
+
+
+def fingerprint(sources: Sources) -> int:
+    """Hash the files' contents, whatever their paths. No files give 0."""
+    digests = sorted(hashlib.sha256(source).digest() for source in sources.values())
+    return int.from_bytes(hashlib.sha256(b"".join(digests)).digest()[:6]) if digests else 0
+
+
+class PinnedImports:
+    """Makes this process import the user's files from `sources`, even those that have since been deleted."""
+
+    def __init__(self, sources: Sources, specs: Sequence[str], folder: Path) -> None:
+        """`folder` is where the run began, and where relative paths start."""
+        self._sources, self._folder = sources, folder
+        places = [spec.rpartition(":")[0] for spec in specs]
+        self._own_packages = {place.partition(".")[0] for place in places if not place.endswith(".py")} - {"minirl"}
+        self._imported: dict[Path, str] = {}  # each file's module name
+        self._is_loading = True
+        from_disk = SourceFileLoader.get_code
+
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            return self._compile(self.locate(loader.path), name) or from_disk(loader, name)
+
+        # Every way to import a file ends here, whichever finder found it.
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+        sys.meta_path.append(self)
+
+    def locate(self, place: str) -> Path:
+        """Return the absolute path under which a file is known."""
+        return Path(os.path.normpath(self._folder / place))
+
+    def exists(self, path: Path) -> bool:
+        return path in self._sources or os.path.isfile(path)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """Find a module that is no longer on the disk. Python asks this finder last."""
+        for folder in path or sys.path:
+            stem = self.locate(folder) / name.rpartition(".")[2]
+            for file in (stem / "__init__.py", stem.with_suffix(".py")):
+                if file in self._sources:
+                    return importlib.util.spec_from_file_location(name, file)
+        return None
+
+    def finish_loading(self) -> Sources:
+        """Return the user's files that were imported, and those that their `import` statements may yet ask for."""
+        self._is_loading = False
+        used, unread = Sources(), deque(self._imported.items())
+        while unread:
+            path, name = unread.popleft()
+            if path not in used:
+                with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):
+                    used[path] = self._read(path)
+                    unread += self._named_in(path, name)
+        return used
+
+    def _compile(self, path: Path, name: str) -> CodeType | None:
+        """Return None for a file that is left to Python. That includes one that a call imports a second time."""
+        if self._is_loading:
+            is_pinned = self._is_users(path, name)
+        else:
+            is_pinned = path in self._sources and path not in self._imported
+        if not is_pinned:
+            return None
+        source = self._read(path)
+        self._imported[path] = name
+        code = compile(source, path, "exec", dont_inherit=True)
+        lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
+        linecache.cache[str(path)] = len(source), None, lines, str(path)  # so that tracebacks quote this copy
+        return code
+
+    def _read(self, path: Path) -> bytes:
+        if path not in self._sources:
+            self._sources[path] = path.read_bytes()
+        return self._sources[path]
+
+    def _is_users(self, path: Path, name: str) -> bool:
+        return name.partition(".")[0] in self._own_packages or not _is_library(path)
+
+    def _named_in(self, path: Path, name: str) -> Iterator[tuple[Path, str]]:
+        """Yield the file and the name of each module of the user's that an `import` in this file names."""
+        for node in ast.walk(ast.parse(self._read(path))):
+            if isinstance(node, ast.Import):
+                modules, level = [alias.name for alias in node.names], 0
+            elif isinstance(node, ast.ImportFrom):
+                modules, level = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names], node.level
+            else:
+                continue
+            folders = path.parents[level - 1 : level] if level else list(map(self.locate, sys.path))
+            for module in modules:
+                package = name if level else module
+                files = self._files_of(module, folders)
+                yield from ((file, package) for file in files if self._is_users(file, package))
+
+    def _files_of(self, module: str, folders: Sequence[Path]) -> list[Path]:
+        """Return the files that importing `a.b` would run, from the first of `folders` that has any."""
+        parts = module.split(".")
+        for folder in folders:
+            stems = [folder.joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
+            files = [file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py"))]
+            if found := list(filter(self.exists, files)):
+                return found
+        return []
