@@ -23,8 +23,8 @@ ALGORITHMS: dict[Algorithm, dict[str, Any]] = {
     "reinforce_pp": {"loss.advantage": "whitened_return", "loss.kl_coef": 0.01, "loss.kl_in": "reward"},  # Hu, 2025
     "ppo": {"loss.advantage": "gae", "loss.kl_coef": 0.01, "loss.kl_in": "reward"},  # Schulman et al., 2017
     "distill": {"loss.advantage": "teacher"},  # Agarwal et al., 2024
-    "sft": {"optim.lr": 2e-5},
-    "reward_model": {"optim.lr": 1e-5},
+    "sft": {"optim.lr": 2e-5, "run.epochs": 3.0},
+    "reward_model": {"optim.lr": 1e-5, "run.epochs": 3.0},
 }
 GROUP_ADVANTAGES = ("z_score", "group_mean", "leave_one_out")
 

@@ -50,6 +50,8 @@ def check(config: Config, needed: Collection[str]) -> None:
     for name, holds, rule in rules:
         if not holds:
             value = "not set" if settings[name] in ("", ()) else settings[name]
+            if name == "reward.arguments":  # its values can be keys
+                raise UserError(f"{name} must be {rule}.")
             raise UserError(f"{name} is {value}, but must be {rule}.")
 
 

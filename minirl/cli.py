@@ -12,6 +12,7 @@ from minirl import __version__, launch, recipe
 from minirl.base.console import say
 from minirl.base.errors import SharedError, Stopped, UserError, suggest
 from minirl.config import Config, Dtype, override
+from minirl.engine.stored_settings import with_stored
 
 _USAGE = """\
 usage: minirl train [RECIPE] [--section.key VALUE ...]        train a model
@@ -57,7 +58,7 @@ def _tell(error: UserError) -> None:
 def _train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         recipe.parse(arguments)  # prints the help and exits
-    launch.as_a_rank(lambda: recipe.parse(arguments), launch.run_loop, _tell)
+    launch.as_a_rank(lambda: recipe.parse(arguments, "train", with_stored), launch.run_loop, _tell)
 
 
 def _plan(arguments: list[str]) -> None:

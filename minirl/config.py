@@ -5,7 +5,9 @@ The defaults here are GRPO's. `algorithms.py` lists what each other algorithm ch
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from tyro.conf import Suppress
 
 Auto = Literal["auto"]
 Gather = Literal["update", "block"]
@@ -45,7 +47,7 @@ class DataConfig:
     eval_fraction: float = 0.0
     """In place of `eval`: the share of the training rows to hold out."""
     columns: tuple[str, ...] = ()
-    """NAME=COLUMN gives a column another name, as in prompt=query."""
+    """NAME=COLUMN gives a column another name, as in prompt=query. Of several for a name, a row takes its first."""
     system: str = ""
     """A system message for the rows that have none."""
     instruction: str = ""
@@ -233,7 +235,7 @@ class RunConfig:
     steps: int = 500
     """Steps to train for. The data is reshuffled and used again as often as needed."""
     epochs: float = 0.0
-    """Above 0, this many passes over the data decide `steps`."""
+    """Above 0, this many passes over the data decide `steps`. Supervised runs take 3, unless `steps` is given."""
     seed: int = 0
     """Decides the order of rows, which are held out, and every sampled token."""
     eval_every: int = 50
@@ -312,11 +314,15 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     run: RunConfig = field(default_factory=RunConfig)
     system: SystemConfig = field(default_factory=SystemConfig)
+    given: Annotated[tuple[str, ...], Suppress] = field(default=(), compare=False, repr=False)
+    """The names of the settings that a recipe, a flag or a program gave. This is not a setting itself."""
+    kept: Annotated[tuple[str, ...], Suppress] = field(default=(), compare=False, repr=False)
+    """The names of those that a resume took from the stored run. This is not a setting either."""
 
 
 def flatten(config: Config) -> dict[str, Any]:
     """The settings by dotted name."""
-    return dotted(asdict(config))
+    return {name: value for name, value in dotted(asdict(config)).items() if name not in ("given", "kept")}
 
 
 def dotted(tree: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from minirl import recipe
 from minirl.algorithms import is_supervised
 from minirl.base.errors import SharedError, Stopped, UserError
 from minirl.config import Config
+from minirl.engine.stored_settings import with_stored
 from minirl.engine.torchrun import Launcher
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def train(config: Config) -> Path:
     """Do as `minirl train` does, in this process or as one of torchrun's. Gives the exported model's folder."""
-    return Path(as_a_rank(lambda: recipe.checked(config, "train"), run_loop).run.dir, "model")
+    return Path(as_a_rank(lambda: recipe.checked(config, "train", with_stored), run_loop).run.dir, "model")
 
 
 def run_loop(config: Config, ranks: "Ranks") -> None:

@@ -10,7 +10,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -20,7 +20,7 @@ from minirl.algorithms import ALGORITHMS, defaults
 from minirl.base.errors import UserError, suggest
 from minirl.base.files import read_text
 from minirl.checks import PAIRS, check
-from minirl.config import Config, dotted, flatten, override
+from minirl.config import Config, SystemConfig, dotted, flatten, override
 from minirl.data.tables import is_hub_name
 
 _PACKAGE = Path(__file__).parent
@@ -35,13 +35,18 @@ _NEEDED = {
 }
 _CONSTRUCTORS = tyro.constructors.ConstructorRegistry()
 Settings = dict[str, Any]  # by dotted name
+# A run's `config.toml` begins with these lines. In format 1 it has only the first.
+RUN_HEADER = "# The settings of a minirl run. To repeat it, give this file as the recipe, with another --run.dir.\n"
+FORMAT_LINE = "# Format 2. What minirl chose by itself is in comments, and is chosen anew at each start.\n"
+_NOT_METHOD = ("optim.lr", "run.epochs")  # an algorithm's defaults for these do not make it another method
+Completion = Callable[[Config], Config]
 
 
-def parse(arguments: Sequence[str], command: str = "train") -> Config:
-    """The checked settings for `[RECIPE] [--section.key VALUE ...]`."""
+def parse(arguments: Sequence[str], command: str = "train", complete: Completion = lambda config: config) -> Config:
+    """Return the settings for `[RECIPE] [--section.key VALUE ...]`, checked once `complete` has added to them."""
     flags = list(arguments) or ["quickstart"]
     written, name = _read_recipe(None if flags[0].startswith("-") else flags.pop(0))
-    return _checked(_combine(written, _read_flags(flags, _fill_in(written), command), name), command)
+    return _checked(complete(_combine(written, _read_flags(flags, _fill_in(written), command), name)), command)
 
 
 def configure(recipe: str | os.PathLike[str] | None = None, settings: Mapping[str, Any] | None = None) -> Config:
@@ -50,15 +55,21 @@ def configure(recipe: str | os.PathLike[str] | None = None, settings: Mapping[st
     return _combine(written, _typed(settings or {}, "settings"), name)
 
 
-def checked(config: Config, command: str) -> Config:
-    """For a `Config` that a program has made, or changed."""
-    parts = {name: value for name, value in ALGORITHMS.get(config.algorithm, {}).items() if name != "optim.lr"}
-    if parts and all(flatten(config)[name] == flatten(Config())[name] for name in parts):
+def checked(config: Config, command: str, complete: Completion = lambda config: config) -> Config:
+    """Check a `Config` that a program has made or changed. Whatever `configure` did not put there counts as given."""
+    settings = flatten(config)
+    parts = ALGORITHMS.get(config.algorithm, {}).keys() - set(_NOT_METHOD)
+    if parts - set(config.given) and all(settings[name] == flatten(Config())[name] for name in parts):
         raise UserError(
             f"algorithm is {config.algorithm}, but the settings are all GRPO's. "
             f'Start from minirl.configure(settings={{"algorithm": "{config.algorithm}"}}).'
         )
-    return _checked(configure(settings=flatten(config)), command)
+    given = {name: settings[name] for name in config.given}
+    if config.algorithm != Config.algorithm:
+        given["algorithm"] = config.algorithm
+    configured = flatten(configure(settings=given))
+    given |= {name: value for name, value in settings.items() if value != configured[name]}
+    return _checked(complete(configure(settings=given)), command)
 
 
 def _read_recipe(recipe: str | None) -> tuple[Settings, str]:
@@ -84,21 +95,26 @@ def read(path: Path) -> Config:
 
 
 def _fill_in(settings: Settings) -> Config:
-    return override(defaults(settings.get("algorithm", Config.algorithm)), settings)
+    config = defaults(settings.get("algorithm", Config.algorithm))
+    if "run.steps" in settings:
+        config = override(config, {"run.epochs": 0.0})
+    return replace(override(config, settings), given=tuple(settings))
 
 
-def to_toml(config: Config) -> str:
-    def line(key: str, value: Any) -> str:
+def to_toml(config: Config, choices: Settings | None = None) -> str:
+    """Return the settings as a recipe. Beside one that was left automatic, a comment gives its value in `choices`."""
+    lines, current = [], ""
+    for name, value in flatten(config).items():
+        section, _, key = name.rpartition(".")
+        if section != current:
+            lines += ["", f"[{section}]"]
+            current = section
         # JSON spells strings, numbers and lists as TOML does, but leaves one control character bare.
-        return f"{key} = {json.dumps(value, ensure_ascii=False)}\n".replace("\x7f", "\\u007f")
-
-    text = ""
-    for name, value in asdict(config).items():
-        if isinstance(value, dict):
-            text += f"\n[{name}]\n" + "".join(line(*item) for item in value.items())
-        else:
-            text += line(name, value)
-    return text
+        line = f"{key} = {json.dumps(value, ensure_ascii=False)}".replace("\x7f", "\\u007f")
+        if choices and name in choices:
+            line += f"  # chosen: {json.dumps(choices[name])}"
+        lines.append(line)
+    return "\n".join(lines) + "\n"
 
 
 def _find(recipe: str) -> Path:
@@ -111,27 +127,37 @@ def _find(recipe: str) -> Path:
 
 
 def _read_settings(path: Path) -> Settings:
+    text = read_text(path)
     try:
-        tree = tomllib.loads(read_text(path))
+        settings = _typed(dotted(tomllib.loads(text)), path)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
-    return _typed(dotted(tree), path)
+    if text.startswith(RUN_HEADER) and FORMAT_LINE not in text:
+        return _from_format_1(settings)
+    return settings
+
+
+def _from_format_1(settings: Settings) -> Settings:
+    """Leave out the planner's choices, which format 1 wrote as if they had been given."""
+    planned = {f"system.{each.name}" for each in fields(SystemConfig) if each.default == "auto"}
+    return {name: value for name, value in settings.items() if name not in planned}
 
 
 def _typed(given: Mapping[str, Any], place: object) -> Settings:
     types = dotted(
         {name: get_type_hints(kind) if is_dataclass(kind) else kind for name, kind in get_type_hints(Config).items()}
     )
-    settings = {}
+    settings, known = {}, flatten(Config())
     for name, value in given.items():
-        if name not in types:
+        if name not in known:
             raise UserError(f"{place}: {_unknown(name)}")
         if name in PAIRS and isinstance(value, dict):
             value = [f"{key}={_spelled(inner, name)}" for key, inner in value.items()]
         try:
             settings[name] = _convert(value, types[name])
         except TypeError:
-            raise UserError(f"{place}: {name} is {value!r}, but must be {_describe(types[name])}.") from None
+            shown = "of another type" if name == "reward.arguments" else repr(value)  # its values can be keys
+            raise UserError(f"{place}: {name} is {shown}, but must be {_describe(types[name])}.") from None
     return settings
 
 
@@ -182,11 +208,12 @@ def _describe(kind: Any) -> str:
 def _read_flags(flags: list[str], default: Config, command: str) -> Settings:
     """Only the settings that the flags name."""
     known, names = flatten(default), []
+    default = override(default, {"reward.arguments": ()})  # or the help would show keys
     for flag in flags:
         if flag.startswith("--") and flag != "--help":
             names.append(flag.partition("=")[0].removeprefix("--").replace("-", "_"))
             if names[-1] not in known:
-                raise UserError(f"{flag}: {_unknown(names[-1])}")
+                raise UserError(f"{flag.partition('=')[0]}: {_unknown(names[-1])}")
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
@@ -197,10 +224,25 @@ def _read_flags(flags: list[str], default: Config, command: str) -> Settings:
     except SystemExit as stop:
         if not stop.code:  # --help
             raise
+        if "reward.arguments" in names:  # the complaint may quote a key
+            others = _without_flag(flags, "--reward.arguments")
+            _read_flags(others, default, command)
+            raise UserError("--reward.arguments cannot be read. Give it as --reward.arguments NAME=VALUE ...") from None
         raise UserError(f"The flags cannot be read.\n{complaint.getvalue().rstrip()}") from None
     if "run.steps" in names and "run.epochs" in names and parsed["run.epochs"]:
         raise UserError("Both --run.steps and --run.epochs are given. Give one of them.")
     return {name: parsed[name] for name in names}
+
+
+def _without_flag(flags: list[str], unwanted: str) -> list[str]:
+    """Return the flags less one of them and its values."""
+    others, skipping = [], False
+    for word in flags:
+        if word.startswith("--"):
+            skipping = word.partition("=")[0] == unwanted
+        if not skipping:
+            others.append(word)
+    return others
 
 
 @_CONSTRUCTORS.primitive_rule

@@ -4,6 +4,7 @@
 """
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from types import SimpleNamespace
@@ -15,6 +16,13 @@ from minirl import recipe
 from minirl.model.transformer import new_scalar_head
 from minirl.objectives.updates import mini_batches
 from tests import tiny
+
+
+def settings_of(run):
+    """The run's settings, with the dtype that it computed in."""
+    path = run.path / "config.toml"
+    dtype = re.search(r'^dtype = .*"(\w+)"$', path.read_text(), re.MULTILINE)[1]
+    return recipe.parse([str(path), "--system.dtype", dtype])
 
 
 def finer(model, config):
@@ -73,7 +81,7 @@ def load_scalar_model(folder):
 
 def replay(run, folder):
     """Gives `metrics` for each step, and the whole `change` in the policy's weights and the critic's."""
-    config = recipe.parse([str(run.path / "config.toml")])
+    config = settings_of(run)
     loss, optim, solo = config.loss, config.optim, config.critic.solo_steps
     policy = Learner(tiny.load_reference(folder), config, optim.lr, optim.warmup_steps, config.run.steps - solo)
     frozen = [finer(tiny.load_reference(path), config) for path in (folder, config.model.teacher or folder)]
@@ -217,7 +225,7 @@ def value_loss(episodes, values, clip):
 
 def replay_supervised(run, folder, rows_by_step, held_out):
     """Rows are in the forms that `tiny.write_supervised` writes."""
-    config = recipe.parse([str(run.path / "config.toml")])
+    config = settings_of(run)
     model = tiny.load_reference(folder) if config.algorithm == "sft" else load_scalar_model(folder)
     learner = Learner(model, config, config.optim.lr, config.optim.warmup_steps, config.run.steps)
     measure = likelihood if config.algorithm == "sft" else preference

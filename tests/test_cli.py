@@ -130,7 +130,7 @@ def test_a_folder_that_is_not_this_runs_is_refused_and_unchanged(train, refusal,
         assert cause in refusal(*flags)
         assert contents(path) == before
 
-    assert_refused("optim.lr: 0.001 and 0.5\n  run.seed: 0 and 1\n", "--optim.lr", 0.5, "--run.seed", 1)
+    assert_refused("loss.kl_coef: 0.0 -> 0.5\n  run.seed: 0 -> 1\n", "--loss.kl-coef", 0.5, "--run.seed", 1)
     assert_refused("has already done 3", "--run.steps", 2)
     with RunFolder(path).lock():
         assert_refused("Another run is using", "--run.steps", 4)

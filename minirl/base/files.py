@@ -23,7 +23,7 @@ def disk_errors(doing: str) -> Iterator[None]:
 def unused_name(path: Path) -> Path:
     """`path`, or else the first of `path-2`, `path-3`, ... that does not exist."""
     names = itertools.chain([path], (path.with_name(f"{path.name}-{n}") for n in itertools.count(2)))
-    return next(name for name in names if not name.exists())
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def read_text(path: Path) -> str:
@@ -55,6 +55,19 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def replace_file(path: Path, text: str, private: bool = False) -> None:
+    """Put the text at `path`, whole or not at all. Only its owner can ever read a `private` file, or its draft."""
+    draft = unused_name(path.with_name(f"{path.name}.partial"))
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if private else 0o666)
+    try:
+        with open(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+        flush_to_disk(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def bytes_under(folder: Path) -> int:

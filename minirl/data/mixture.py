@@ -3,12 +3,11 @@
 import bisect
 import copy
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from minirl.base.errors import UserError
-from minirl.base.text import pairs
 from minirl.config import DataConfig
 from minirl.data.rows import Row
 from minirl.data.tables import Table, open_tables
@@ -17,8 +16,9 @@ from minirl.data.tables import Table, open_tables
 class Rows:
     """Some or all of the sources' rows. It holds their numbers alone, and reads a row when it is asked for."""
 
-    def __init__(self, sources: Sequence[Sequence[Table]], renames: Mapping[str, str] | None = None) -> None:
-        self._renames = renames or {}
+    def __init__(self, sources: Sequence[Sequence[Table]], renames: Sequence[str] = ()) -> None:
+        """`renames` are the entries of `data.columns`."""
+        self._renames = _columns_by_name(renames)
         self._tables = [table for source in sources for table in source]
         self._table_starts = [0, *itertools.accumulate(map(len, self._tables))]
         self._source_ends = np.cumsum([sum(map(len, source)) for source in sources], dtype=np.int64)
@@ -34,9 +34,13 @@ class Rows:
         table = bisect.bisect(self._table_starts, number) - 1
         row = self._tables[table][int(number) - self._table_starts[table]]
         columns = {name.strip(): value for name, value in row.columns.items()}
+        original = Row(columns, row.place)
         present = {name.lower() for name in columns}  # another source may have the column under the new name already
-        renames = {new: old for new, old in self._renames.items() if {old.lower(), old.lower().split(".")[0]} & present}
-        return Row(columns | {new: Row(columns, row.place).get(old) for new, old in renames.items()}, row.place)
+        renamed = {}
+        for new, candidates in self._renames.items():
+            if found := [old for old in candidates if {old.lower(), old.lower().split(".")[0]} & present]:
+                renamed[new] = original.get(next(filter(original.has, found), found[0]))
+        return Row(columns | renamed, row.place)
 
     def only(self, numbers: np.ndarray) -> "Rows":
         rows = copy.copy(self)
@@ -67,15 +71,26 @@ class Rows:
         return numbers[generator.permutation(len(numbers))]
 
 
+def _columns_by_name(entries: Sequence[str]) -> dict[str, list[str]]:
+    """Return the columns that NAME=COLUMN entries give for each name. A row takes the first of them that it has."""
+    columns: dict[str, list[str]] = {}
+    for entry in entries:
+        name, _, column = entry.partition("=")
+        columns.setdefault(name.strip(), []).append(column.strip())
+    return columns
+
+
 def open_rows(sources: Sequence[str], config: DataConfig, default_split: str = "train") -> Rows:
-    return Rows([open_tables(source, default_split) for source in sources], pairs(config.columns))
+    return Rows([open_tables(source, default_split) for source in sources], config.columns)
 
 
 def train_and_held_out(config: DataConfig, seed: int) -> tuple[Rows, Rows]:
     rows, given = open_rows(config.train, config), open_rows(config.eval, config, default_split="test")
-    for new, old in pairs(config.columns).items():
-        if not any(each.read(number).has(old) for each in (rows, given) for number in each.spread(1000)):
-            raise (rows or given).read(0).lacks(f'data.columns names "{old}", and no row was found to have it', new)
+    for new, candidates in _columns_by_name(config.columns).items():
+        looked_at = (each.read(number) for each in (rows, given) for number in each.spread(1000))
+        if not any(row.has(old) for row in looked_at for old in candidates):
+            named = " and ".join(f'"{old}"' for old in candidates)
+            raise (rows or given).read(0).lacks(f"data.columns names {named}, and no row was found to have it", new)
     if not config.eval_fraction:
         return rows, given
     if (count := max(1, round(config.eval_fraction * len(rows)))) >= len(rows):

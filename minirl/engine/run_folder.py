@@ -17,23 +17,24 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from minirl import recipe
 from minirl.base.console import say
-from minirl.base.errors import UserError, differences
+from minirl.base.errors import UserError
 from minirl.base.files import disk_errors, flush_to_disk, unused_name
-from minirl.config import Config, RunConfig, flatten
+from minirl.config import Config
+from minirl.engine.stored_settings import (
+    CONFIG_FILE,
+    changes,
+    has_steps,
+    is_a_runs,
+    may_change,
+    read_stored,
+    write_stored,
+)
 
-_HEADER = "# The settings of a minirl run. To repeat it, give this file as the recipe, with another --run.dir.\n"
 _METRICS, _SAMPLES = "metrics.jsonl", "samples.jsonl"
 # JSON allows these inside a string, but many readers take them for the end of a line.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
-_CAPACITIES = ("reward.workers", "reward.concurrency", "environment.workers", "environment.concurrency")
 _STEP = re.compile(rb'\{"step": (\d+)')
-
-
-def _shapes_training(setting: str) -> bool:
-    """The other settings may change when a run is resumed."""
-    return setting == "run.seed" or not setting.startswith(("run.", "system.", *_CAPACITIES))
 
 
 class RunFolder:
@@ -43,34 +44,29 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.curves = path / "curves.png"
         self.trace = path / "trace.json"
-        self._config = path / "config.toml"
         self._token = path / ".token"  # apart from the lock, because on SMB a locked file cannot be read
         # Logs are written by a thread: while a checkpoint floods the disk, a small write can wait for seconds.
         self._writer = ThreadPoolExecutor(1)
         self._last_write = self._writer.submit(lambda: None)
 
-    def check(self, config: Config) -> RunConfig | None:
-        """Refuse a folder that is not this run's. If the run in it has finished, gives its `run` settings."""
+    def check(self, config: Config) -> Config | None:
+        """Refuse a folder that is not this run's. Return the settings of the run in it, if there is one."""
         with self._access():
-            logs = [name for name in (_METRICS, _SAMPLES) if (self.path / name).exists()]
-            kept = [path.name for path in (self.model, self.checkpoints) if os.path.lexists(path)]
-            if not self._config.exists() or not self._config.read_bytes().startswith(_HEADER.encode()):
-                if found := [self._config.name] * self._config.exists() + kept + logs:
-                    raise UserError(
-                        f"run.dir {self.path} already holds {found[0]}, which is not a minirl run's. "
-                        "Give another --run.dir."
-                    )
-                return None
-            if not kept and not self._has_steps():
-                return None  # a run that ended before its first step left nothing to protect
-        stored = recipe.read(self._config)
-        before, now = ({k: v for k, v in flatten(c).items() if _shapes_training(k)} for c in (stored, config))
-        if lines := differences(before, now):
+            ours = CONFIG_FILE, self.model.name, self.checkpoints.name, _METRICS, _SAMPLES
+            found = [name for name in ours if os.path.lexists(self.path / name)]
+            if found and not is_a_runs(self.path):
+                raise UserError(
+                    f"run.dir {self.path} already holds {found[0]}, which is not a minirl run's. "
+                    "Give another --run.dir."
+                )
+        if not (stored := read_stored(self.path)):
+            return None
+        if lines := "".join(f"  {line}\n" for name, line in changes(stored, config).items() if not may_change(name)):
             raise UserError(
-                f"run.dir {self.path} holds a run with other settings. There, and here:\n{lines}\n"
+                f"run.dir {self.path} holds a run with other settings, which a resume cannot change:\n{lines}"
                 "To resume it, use its settings. To start a new run, give another --run.dir."
             )
-        return stored.run if self.model.exists() else None
+        return stored
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[str]:
@@ -103,17 +99,15 @@ class RunFolder:
         with contextlib.suppress(OSError):
             self._token.unlink()
 
-    def begin(self, config: Config, schedule: str, step: int, finished_at: int | None) -> None:
+    def begin(self, config: Config, choices: dict[str, Any], schedule: str, step: int, finished_at: int | None) -> None:
         """Make the folder that of a run which has done `step` steps, but has yet to log the last one's metrics."""
         with self._access():
             if finished_at is not None:
                 moved = self.model.rename(unused_name(self.path / f"model-step-{finished_at}"))
                 say(f"The model of step {finished_at} is now in {moved}")
-            if step == 0 and self._has_steps():
+            if step == 0 and has_steps(self.path):
                 say("warning: the earlier run in this folder saved no checkpoint, so its steps are done again.")
-            draft = self._config.with_suffix(".partial")
-            draft.write_text(_HEADER + recipe.to_toml(config), encoding="utf-8")
-            draft.replace(self._config)
+            write_stored(self.path, config, choices)
             (self.path / "schedule.txt").write_text(schedule)
             self._rewind(_METRICS, step - 1)
             self._rewind(_SAMPLES, step)
@@ -147,9 +141,6 @@ class RunFolder:
         if earlier.done():
             earlier.result()
         self._last_write = self._writer.submit(write)
-
-    def _has_steps(self) -> bool:
-        return (self.path / _METRICS).exists() and b'{"step": 1,' in (self.path / _METRICS).read_bytes()
 
     def _rewind(self, name: str, step: int) -> None:
         """Cut a log off at its first line that is torn, or from after `step`."""

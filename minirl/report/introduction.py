@@ -20,7 +20,7 @@ def introduction(
     config = setup.config
     settings, usual, unused = flatten(config), flatten(defaults(config.algorithm)), unused_settings(config)
     changed = [name for name in settings if settings[name] != usual[name]]
-    parts = {name for each in ALGORITHMS.values() for name in each} - {"optim.lr", *unused}
+    parts = {name for each in ALGORITHMS.values() for name in each} - {"optim.lr", "run.epochs", *unused}
     departures = "".join(f", {name} = {settings[name]} and not {usual[name]}" for name in changed if name in parts)
     trial = config.run.trial_steps > 0
     models = [

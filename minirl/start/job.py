@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import math
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ import torch
 from minirl.algorithms import UPDATE_PHASES, Role
 from minirl.base import memory
 from minirl.base.console import say
-from minirl.base.errors import UserError
+from minirl.base.errors import SharedError, UserError
 from minirl.base.progress import computing, progress
 from minirl.config import Config, flatten, override
 from minirl.data.prompts import Prompts
@@ -26,6 +27,7 @@ from minirl.engine.claim import claim
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
 from minirl.engine.run_folder import RunFolder
+from minirl.engine.stored_settings import MENDS, changes, kept_lines
 from minirl.model.folder import Description, Weights
 from minirl.report import plans
 from minirl.report.hub import prepare_upload, upload
@@ -68,7 +70,8 @@ class Job(Generic[Data]):
 @contextlib.contextmanager
 def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
     """Holds the run folder and the functions' workers. Gives None if the run has already finished."""
-    ranks.require_same(flatten(config))
+    arguments = hashlib.sha256(ascii(config.reward.arguments).encode()).hexdigest()[:8]  # they can hold keys
+    ranks.require_same(flatten(config) | {"reward.arguments": f"values with the hash {arguments}"})
     if not config.run.trial_steps and _has_finished(config, ranks):
         yield None
         return
@@ -94,10 +97,16 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
 def _has_finished(config: Config, ranks: Ranks) -> bool:
     folder, length = RunFolder(Path(config.run.dir)), "epochs" if config.run.epochs else "steps"
     with ranks.together():
-        finished = folder.check(config) if ranks.is_first else None
-    if not (finished := ranks.gather(finished)[0]) or getattr(finished, length) != getattr(config.run, length):
+        stored = folder.check(config) if ranks.is_first else None
+        stored = stored if stored and folder.model.exists() else None
+    if not (stored := ranks.gather(stored)[0]) or getattr(stored.run, length) != getattr(config.run, length):
         return False
-    ranks.on_first(_point_to_the_result, override(config, {"run.steps": finished.steps}), folder, length)
+    if lines := "".join(f"  {line}\n" for name, line in changes(stored, config).items() if name in MENDS):
+        raise SharedError(
+            f"The run in {folder.path} has finished, with other settings:\n{lines}"
+            f"To go on with these, raise --run.{length}. To start anew, give another --run.dir."
+        )
+    ranks.on_first(_point_to_the_result, override(config, {"run.steps": stored.run.steps}), folder, length)
     return True
 
 
@@ -153,8 +162,8 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
 def _begin(job: Job[Data]) -> None:
     """The folder changes only once all checks have passed."""
     config, folder = job.config, job.folder
-    finished = folder.check(config)  # again, now that no other run can change it
-    finished_at = finished.steps if finished else None
+    stored = folder.check(config)  # again, now that no other run can change it
+    finished_at = stored.run.steps if stored and folder.model.exists() else None
     step = job.resumed.metrics["step"] if job.resumed else 0
     _check_can_go_on(job, step, finished_at)
     warnings = job.tokenizer.doubts(config.data) + (job.functions.warnings if job.functions else [])
@@ -164,9 +173,13 @@ def _begin(job: Job[Data]) -> None:
     if config.run.hub_repo:
         prepare_upload(config)
     say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
-    resolved = replace(config, system=replace(config.system, **asdict(job.plan)))
+    for line in kept_lines(config):
+        say(f"kept    {line}")
+    for line in changes(stored, config).values() if stored else ():
+        say(f"changed {line}")
+    choices = {f"system.{name}": x for name, x in asdict(job.plan).items() if getattr(config.system, name) == "auto"}
     collectives = schedule.everything(job.setup, job.plan, job.description.dtype)
-    folder.begin(resolved, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)
+    folder.begin(config, choices, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)
 
 
 def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None:

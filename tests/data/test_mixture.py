@@ -132,3 +132,10 @@ def test_a_broken_row_that_is_met_late_can_be_mended_and_the_run_goes_on(
     run = train()
     assert "resuming from step" in capsys.readouterr().out
     run.assert_same(expected, folder)
+
+
+def test_a_name_with_several_columns_takes_the_first_that_a_row_has(tmp_path):
+    rows = [{"query": "a"}, {"task": "b"}, {"query": None, "task": "c"}, {"query": "d", "task": "e"}]
+    source = str(tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    train, _ = train_and_held_out(DataConfig(train=(source,), columns=("prompt=query", "prompt=task")), 0)
+    assert [row.get("prompt") for row in train] == ["a", "b", "c", "d"]

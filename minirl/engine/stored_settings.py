@@ -1,0 +1,94 @@
+"""A run's `config.toml`: what a resume takes from it, and which settings a resume may change."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from minirl import recipe
+from minirl.algorithms import defaults
+from minirl.base.files import disk_errors, replace_file
+from minirl.config import Config, flatten, override
+
+CONFIG_FILE = "config.toml"
+# These are how a run is mended. They change what it learns, but not the meaning of what it has stored.
+MENDS = ("optim.lr", "critic.lr", "reward.arguments", "reward.on_failure")
+_CAPACITIES = ("workers", "concurrency", "timeout_seconds")
+
+
+def is_a_runs(folder: Path) -> bool:
+    """Return whether minirl wrote the folder's `config.toml`."""
+    path = folder / CONFIG_FILE
+    return path.exists() and path.read_bytes().startswith(recipe.RUN_HEADER.encode())
+
+
+def has_steps(folder: Path) -> bool:
+    """Return whether the folder's metrics show that a step was taken."""
+    metrics = folder / "metrics.jsonl"
+    return metrics.exists() and b'{"step": 1,' in metrics.read_bytes()
+
+
+def read_stored(folder: Path) -> Config | None:
+    """Return the settings of the run in the folder. A run that ended before its first step counts as none."""
+    with disk_errors(f"Cannot use run.dir {folder}"):
+        if not is_a_runs(folder):
+            return None
+        if not has_steps(folder) and not any(os.path.lexists(folder / name) for name in ("model", "checkpoints")):
+            return None
+    return recipe.read(folder / CONFIG_FILE)
+
+
+def write_stored(folder: Path, config: Config, choices: dict[str, Any]) -> None:
+    """Write the settings, with the automatic `choices` as comments. Arguments can hold keys, so they are private."""
+    text = recipe.RUN_HEADER + recipe.FORMAT_LINE + recipe.to_toml(config, choices)
+    replace_file(folder / CONFIG_FILE, text, private=bool(config.reward.arguments))
+
+
+def with_stored(config: Config) -> Config:
+    """Return the settings with each one that was not given taken from the run in `run.dir`, if there is one."""
+    if config.run.trial_steps or not (stored := read_stored(Path(config.run.dir))):
+        return config
+    given = {*config.given, "run.dir"}
+    if "run.steps" in given or ("run.epochs" in given and config.run.epochs):
+        given |= {"run.steps", "run.epochs"}
+    kept = {name: value for name, value in flatten(stored).items() if name in stored.given and name not in given}
+    return replace(override(config, kept), kept=tuple(kept))
+
+
+def may_change(setting: str) -> bool:
+    """Return whether a resume may give this setting another value."""
+    if setting in MENDS or setting.endswith(_CAPACITIES):
+        return True
+    return setting.startswith(("run.", "system.")) and setting != "run.seed"
+
+
+def changes(stored: Config, config: Config) -> dict[str, str]:
+    """Return a line for each setting that differs, by its name."""
+    before, lines = flatten(stored), {}
+    for name, value in flatten(config).items():
+        if value == before[name] or name == "run.dir":
+            continue
+        if name == "reward.arguments":
+            lines[name] = f"{name}: other values"
+        else:
+            lines[name] = f"{name}: {_spelled(before[name])} -> {_spelled(value)}"
+    return lines
+
+
+def kept_lines(config: Config) -> list[str]:
+    """Return a line for each setting that came from the stored run, and is not at its default."""
+    settings, usual = flatten(config), flatten(defaults(config.algorithm)) | {"algorithm": Config.algorithm}
+    lines = []
+    for name in config.kept:
+        if settings[name] == usual[name] or (name == "run.steps" and config.run.epochs):
+            continue
+        if name == "reward.arguments":
+            lines.append(f"{name} (its values are not shown)")
+        else:
+            lines.append(f"{name} = {_spelled(settings[name])} (default {_spelled(usual[name])})")
+    return lines
+
+
+def _spelled(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
