@@ -32,11 +32,14 @@ def say(text: str, file: TextIO | None = None) -> None:
 
 
 def _print(text: str, file: TextIO) -> None:
-    try:
-        with tqdm.external_write_mode(file):  # above any progress bars
-            print(text, file=file, flush=True)
-    except OSError:  # Ctrl-C ends `tee` just when there is a checkpoint to save
-        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    text = text.encode(encoding, "backslashreplace").decode(encoding)  # not every console has every character
+    with contextlib.suppress(ValueError):  # the file is closed
+        try:
+            with tqdm.external_write_mode(file):  # above any progress bars
+                print(text, file=file, flush=True)
+        except OSError:  # Ctrl-C ends `tee` just when there is a checkpoint to save
+            os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:

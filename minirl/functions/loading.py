@@ -14,6 +14,7 @@ from typing import Any
 
 from minirl.base.errors import UserError, suggest
 from minirl.functions.builtin import BUILT_IN
+from minirl.functions.forks import forks_end_here
 from minirl.functions.sources import PinnedImports
 
 Function = Callable[..., Any]
@@ -80,7 +81,8 @@ def _load(spec: str, imports: PinnedImports) -> Function:
     if place.endswith(".py") and not imports.exists(path):
         raise UserError(f"there is no file {place}.")
     try:
-        module = _import_file(path) if place.endswith(".py") else importlib.import_module(place)
+        with forks_end_here():
+            module = _import_file(path) if place.endswith(".py") else importlib.import_module(place)
     except BaseException as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {lines[-1]}" if lines else ""

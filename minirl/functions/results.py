@@ -8,6 +8,12 @@ from typing import Any
 from minirl.base.errors import UserError
 from minirl.base.text import as_text
 
+LARGEST_REWARD = 1e15  # in size. The squares of a step's rewards can then be summed in fp32
+_LARGEST_METRIC = 1e38  # loggers store fp32
+_LONGEST_EXTRA = 100_000  # characters
+_DEEPEST = 100  # levels of nesting. Saving, logging and the exchange between ranks all recurse through a value
+_IN_RANGE = f"a finite number between {-LARGEST_REWARD:g} and {LARGEST_REWARD:g}"
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -49,21 +55,26 @@ class Log:
         scores: list[Score | Failure] = []
         for number, result in enumerate(results):
             fields = dict(result) if isinstance(result, dict) else {"score": result}
-            if (value := fields.pop("score", ...)) is not None and not _is_finite(value):
-                scores.append(
-                    Failure(f'It returned {result!r:.60}, which is not a finite number, alone or as "score".')
-                )
+            if (value := fields.pop("score", ...)) is not None and not _is_within(value, LARGEST_REWARD):
+                scores.append(Failure(f'It returned {result!r:.60}, which is not {_IN_RANGE}, alone or as "score".'))
                 continue
             metrics = {name: sum(values) / len(values) for name, values in self._metrics.items()} | fields
             extras = fields | {name: values[number] for name, values in self._extras.items() if number < len(values)}
             scores.append(
                 Score(
                     None if value is None else float(value),
-                    {str(name): float(each) for name, each in metrics.items() if _is_finite(each)},
-                    json.loads(json.dumps(extras, default=str, skipkeys=True)) if extras else {},
+                    {_name(name): float(each) for name, each in metrics.items() if _is_within(each, _LARGEST_METRIC)},
+                    {_name(name): _as_extra(each) for name, each in extras.items()},
                 )
             )
         return scores
+
+
+def check_weighted(score: Score | Failure, weight: float) -> Score | Failure:
+    """Return the score, or a failure if its weight takes it out of the range of rewards."""
+    if isinstance(score, Failure) or score.value is None or _is_within(weight * score.value, LARGEST_REWARD):
+        return score
+    return Failure(f"Its score of {score.value:g}, times its weight of {weight:g}, is not {_IN_RANGE}.")
 
 
 def as_list(spec: str, result: Any, count: int) -> list[Any]:
@@ -81,18 +92,22 @@ def as_reply(result: Any, most_characters: int) -> Reply | Failure:
     fields = result if isinstance(result, dict) else {"messages": result}
     messages, reward = as_text(fields.get("messages")), fields.get("reward")
     messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages or []
-    if not (fields.keys() <= {"messages", "reward", "state"} and _are_observations(messages)) or _is_finite(result):
+    is_number = _is_within(result, math.inf)
+    if is_number or not (fields.keys() <= {"messages", "reward", "state"} and _are_observations(messages)):
         return Failure(
             f"It returned {result!r:.100}. An environment returns text, a list of messages that are not the "
             'assistant\'s, None for the end, or a dict with those as "messages", and maybe "reward" and "state".'
         )
-    if reward is not None and not _is_finite(reward):
-        return Failure(f"Its reward is {reward!r:.60}, which is not a finite number.")
-    messages = [message | {"content": _cut(message["content"], most_characters)} for message in messages]
+    if reward is not None and not _is_within(reward, LARGEST_REWARD):
+        return Failure(f"Its reward is {reward!r:.60}, which is not {_IN_RANGE}.")
+    messages = [_as_observation(message, most_characters) for message in messages]
     try:  # a checkpoint may have to hold them
-        messages, state = json.loads(json.dumps([messages, fields.get("state")]))
-    except (TypeError, ValueError) as error:
+        messages = json.loads(_whole_characters(json.dumps(messages, ensure_ascii=False)))
+        state = json.loads(json.dumps(fields.get("state")))
+    except (TypeError, ValueError, RecursionError) as error:
         return Failure(f"Its messages and its state have to be plain JSON: {error}.")
+    if _is_too_deep(messages) or _is_too_deep(state):
+        return Failure(f"Its messages or its state are nested more than {_DEEPEST} deep.")
     return Reply(messages, float(reward or 0), state)
 
 
@@ -106,13 +121,47 @@ def _are_observations(messages: Any) -> bool:
     )
 
 
-def _cut(text: str, most: int) -> str:
-    kept = text[:most].encode(errors="replace").decode()  # half of a character cannot be tokenised
+def _as_observation(message: dict[str, Any], most_characters: int) -> dict[str, Any]:
+    """Only the assistant calls tools, though some clients put an empty `tool_calls` in every message."""
+    fields = {name: value for name, value in message.items() if name != "tool_calls"}
+    return fields | {"content": cut(message["content"], most_characters)}
+
+
+def _as_extra(value: Any) -> Any:
+    """Return the value as plain JSON. One that is too long or too deep for the samples becomes a text."""
+    try:
+        text = json.dumps(value, default=str, skipkeys=True, ensure_ascii=False)
+        plain = json.loads(_whole_characters(text))
+    except (ValueError, RecursionError) as error:
+        return f"[It cannot be written as JSON: {error}]"
+    if isinstance(plain, str):
+        return cut(plain, _LONGEST_EXTRA)
+    return cut(text, _LONGEST_EXTRA) if len(text) > _LONGEST_EXTRA or _is_too_deep(plain) else plain
+
+
+def _name(key: object) -> str:
+    return _whole_characters(str(key))
+
+
+def cut(text: str, most: int) -> str:
+    kept = _whole_characters(text[:most])
     return kept if len(text) <= most else f"{kept}\n[{len(text) - most} more characters were cut]"
 
 
-def _is_finite(value: Any) -> bool:
+def _whole_characters(text: str) -> str:
+    """Half of a character can be neither tokenised nor written."""
+    return text.encode(errors="replace").decode()
+
+
+def _is_too_deep(value: Any, levels_left: int = _DEEPEST) -> bool:
+    if not isinstance(value, list | dict):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels_left == 0 or any(_is_too_deep(item, levels_left - 1) for item in items)
+
+
+def _is_within(value: Any, limit: float) -> bool:
     try:
-        return math.isfinite(value)
+        return math.isfinite(value) and math.fabs(value) <= limit
     except Exception:  # whatever else it is, it is not a number
         return False

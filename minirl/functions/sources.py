@@ -19,6 +19,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType
+from typing import Any
 
 Sources = dict[Path, bytes]
 _MOST_ENTRIES = 2000  # that are looked at around a function's file, which may lie in a home folder
@@ -82,6 +83,7 @@ class PinnedImports:
         # Every way to import a file ends here, whichever finder found it.
         SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
         sys.meta_path.append(self)
+        sys.addaudithook(self._forget_if_written)
 
     def locate(self, place: str) -> Path:
         """Return the absolute path under which a file is known."""
@@ -111,12 +113,20 @@ class PinnedImports:
                     unread += self._named_in(path, name)
         return used
 
-    def _compile(self, path: Path, name: str) -> CodeType | None:
-        """Return None for a file that is left to Python. That includes one that a call imports a second time."""
-        if self._is_loading:
-            is_pinned = self._is_users(path, name)
+    def _forget_if_written(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """A file that this process writes, such as a completion to be tested, is no longer the one that was copied."""
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            written = arguments[0]
+        elif event == "os.rename":
+            written = arguments[1]
         else:
-            is_pinned = path in self._sources and path not in self._imported
+            return
+        if not isinstance(written, int):
+            self._sources.pop(self.locate(os.fsdecode(written)), None)
+
+    def _compile(self, path: Path, name: str) -> CodeType | None:
+        """Return None for a file that is left to Python."""
+        is_pinned = self._is_users(path, name) if self._is_loading else path in self._sources
         if not is_pinned:
             return None
         source = self._read(path)

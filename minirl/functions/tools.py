@@ -16,6 +16,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from minirl.base.errors import UserError
 from minirl.base.text import as_text, from_json
+from minirl.functions.forks import forks_end_here
 from minirl.functions.loading import Function, is_async, signature_of
 
 MOST_CALLS = 16  # in a turn
@@ -46,8 +47,9 @@ class ToolUse:
             return {"role": "tool", "content": f"Error: a call has to be JSON, in the form {_FORM}"}
         try:
             arguments = self._checked(name, from_json(call.get("arguments", {})))
-            result = self._functions[name](**arguments)
-            result = await result if inspect.isawaitable(result) else result
+            with forks_end_here():
+                result = self._functions[name](**arguments)
+                result = await result if inspect.isawaitable(result) else result
             content = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
         except (Exception, SystemExit) as error:
             content = f"Error: {error}" if isinstance(error, UserError) else f"Error: {type(error).__name__}: {error}"

@@ -4,9 +4,11 @@ Calls run on the main thread, so `signal.alarm` works in them.
 """
 
 import asyncio
-import fcntl
+import contextlib
 import inspect
+import marshal
 import os
+import pickle
 import signal
 import time
 import traceback
@@ -15,12 +17,15 @@ from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
 from minirl.base.errors import UserError
+from minirl.functions.forks import forks_end_here
+from minirl.functions.keeper import fork_worker
 from minirl.functions.loading import Signature, load_all, signature_of
-from minirl.functions.results import Failure, Log, as_list, as_reply
+from minirl.functions.results import Failure, Log, as_list, as_reply, cut
 from minirl.functions.sources import PinnedImports, Sources
 from minirl.functions.tools import ToolUse
 
 HOOKS = ("log_metric", "log_extra")  # arguments that only the worker can make
+_LONGEST_TRACEBACK = 20_000  # characters
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,34 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
     episodes: int = 1
 
+    def pickled(self) -> bytes:
+        """Pickle the call by itself, so that it shares no list with another call that may change it."""
+        try:
+            return pickle.dumps(self)
+        except RecursionError:
+            arguments = {name: _at_any_depth(name, value) for name, value in self.arguments.items()}
+            return pickle.dumps(self._replace(arguments=arguments))
+
+
+@dataclass(frozen=True)
+class _Marshalled:
+    """Unpickles as the value that was marshalled. pickle gives up on nesting that JSON and marshal still read."""
+
+    data: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return marshal.loads, (self.data,)
+
+
+def _at_any_depth(name: str, value: Any) -> Any:
+    with contextlib.suppress(ValueError):
+        return _Marshalled(marshal.dumps(value))
+    try:
+        pickle.dumps({name: [[value]]})  # at least as deep as it will lie in its call
+    except RecursionError:
+        raise UserError(f"The column `{name}` is nested too deeply to give to a function. Store it as text.") from None
+    return value
+
 
 class Loaded(NamedTuple):
     """A worker's first message, once it has imported the functions."""
@@ -53,10 +86,11 @@ class Loaded(NamedTuple):
 
 
 def serve(descriptor: int, lifeline: int) -> None:
-    _end_when_closed(lifeline)
+    fork_worker(descriptor, lifeline)
     os.set_inheritable(descriptor, False)
     channel = Connection(descriptor)
-    try:
+    os.register_at_fork(after_in_child=channel.close)  # only this process answers
+    with contextlib.suppress(EOFError, ConnectionError):
         program, concurrent, sources, folder = channel.recv()
         imports = PinnedImports(sources, program.specs, folder)
         try:
@@ -66,17 +100,6 @@ def serve(descriptor: int, lifeline: int) -> None:
             return
         channel.send(Loaded(server.signatures, imports.finish_loading()))
         (server.concurrently if concurrent else server.in_turn)()
-    except (EOFError, ConnectionError):
-        pass
-
-
-def _end_when_closed(lifeline: int) -> None:
-    """The rank holds this pipe's other end. When that closes, Linux ends our process group with SIGIO.
-
-    That takes along whatever a function started, and needs no thread, which a busy function could starve.
-    """
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 class _Server:
@@ -91,20 +114,22 @@ class _Server:
             self.signatures = list(map(signature_of, program.specs, self._functions))
 
     def in_turn(self) -> None:
-        """A message is a list of calls, and is answered with the result of each, and the seconds that it took."""
+        """A message is a ticket and a list of calls. The answer has that ticket, and each call's result and seconds."""
         while True:
+            ticket, calls = self._channel.recv()
             results = []
-            for call in self._channel.recv():
+            for call in map(pickle.loads, calls):
                 began = time.perf_counter()
                 results.append((self._run(call), time.perf_counter() - began))
-            self._channel.send(results)
+            self._channel.send((ticket, results))
 
     def _run(self, call: Call) -> Any:
         signal.alarm(0)  # one that a function left armed would hit the next call
         log = Log()
         try:
-            result = self._start(call, log)
-            result = self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+            with forks_end_here():
+                result = self._start(call, log)
+                result = self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
             return self._plain(call, log, result)
         except BaseException as error:  # sys.exit() in a function is a failure like any other
             return _failure(error)
@@ -114,7 +139,8 @@ class _Server:
         tasks = set()  # the loop itself holds them only weakly
 
         def receive() -> None:
-            tasks.add(task := self._loop.create_task(self._await(*self._channel.recv())))
+            ticket, call = self._channel.recv()
+            tasks.add(task := self._loop.create_task(self._await(ticket, pickle.loads(call))))
             task.add_done_callback(tasks.discard)
 
         self._loop.add_reader(self._channel.fileno(), receive)
@@ -124,10 +150,12 @@ class _Server:
         log, limit = Log(), asyncio.timeout(self._program.seconds)
         try:
             async with limit:
-                result = self._plain(call, log, await self._start(call, log))
+                with forks_end_here():
+                    result = await self._start(call, log)
+            result = self._plain(call, log, result)
         except BaseException as error:
-            result = self._program.timed_out if limit.expired() else _failure(error)
-        self._channel.send((ticket, result))
+            result = _failure(error)
+        self._channel.send((ticket, self._program.timed_out if limit.expired() else result))
 
     def _start(self, call: Call, log: Log) -> Any:
         hooks = {name: getattr(log, name) for name in HOOKS if name in call.arguments}
@@ -148,4 +176,4 @@ def _failure(error: BaseException) -> Failure:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    return Failure("".join(traceback.format_exception(type(error), error, frames)).rstrip())
+    return Failure(cut("".join(traceback.format_exception(type(error), error, frames)).rstrip(), _LONGEST_TRACEBACK))

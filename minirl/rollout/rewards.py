@@ -16,7 +16,7 @@ from minirl.config import RewardConfig
 from minirl.data.episode import ENVIRONMENT, Episode, by_group
 from minirl.data.prompts import Prompt
 from minirl.functions.builtin import doubts_about_math
-from minirl.functions.results import Failure, Score
+from minirl.functions.results import Failure, Score, check_weighted
 from minirl.functions.worker import Call, Program
 from minirl.functions.workers import Workers, result_of
 from minirl.rollout.arguments import Arguments
@@ -97,7 +97,7 @@ class Rewards:
         for function, episodes, _, future in calls:
             name, result = self.names[function], result_of(future)
             for episode, score in zip(episodes, [result] if isinstance(result, Failure) else result, strict=True):
-                if isinstance(score, Failure):
+                if isinstance(score := check_weighted(score, self._weights[function]), Failure):
                     episode.failures[self.specs[function]] = score.reason
                     continue
                 episode.scores |= {} if score.value is None else {name: score.value}

@@ -1,0 +1,107 @@
+"""A worker's parent process, which runs none of the user's code and ends all that the worker started.
+
+A process can leave its group and its session, as one under `timeout` does, but it cannot leave its ancestors: Linux
+gives orphans to the keeper. When the worker dies, or its rank says so or dies, the keeper kills every descendant.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import io
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+from minirl.base.errors import STOP_SIGNALS
+from minirl.functions.relay import Relay
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_SECONDS = 5  # for a process that is slow to die, or that belongs to another user
+
+
+def fork_worker(channel: int, lifeline: int) -> None:
+    """Return in a new process, the worker, while this one stays behind to keep it.
+
+    The rank holds the other end of `lifeline`. To end the worker, it writes to that or closes it.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    output_reader, output_writer = os.pipe()
+    keeper_gone, keeper_alive = os.pipe()
+    if worker := os.fork():
+        for descriptor in (channel, output_writer, keeper_gone):
+            os.close(descriptor)
+        _keep(worker, lifeline, Relay(output_reader))
+    os.setpgid(0, 0)  # a function that signals its whole group must not hit the keeper
+    sys.stdout = _redirect(1, output_writer)
+    sys.stderr = _redirect(2, output_writer)
+    for descriptor in (lifeline, output_reader, output_writer, keeper_alive):
+        os.close(descriptor)
+    _end_when_closed(keeper_gone)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, Linux kills a worker and no rank
+
+
+def _redirect(descriptor: int, pipe: int) -> io.TextIOWrapper:
+    """Point `descriptor` at the pipe. Return an unbuffered stream on it, which can print any character."""
+    os.dup2(pipe, descriptor)
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(raw, sys.stdout.encoding, errors="backslashreplace", write_through=True)
+
+
+def _end_when_closed(pipe: int) -> None:
+    """Have Linux end our process group with SIGIO. That needs no thread, which a busy function could starve."""
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _keep(worker: int, lifeline: int, relay: Relay) -> NoReturn:
+    """Wait for the worker's end, clear up after it, and exit with its code as a shell would give it."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+    def kill_when_told() -> None:
+        os.read(lifeline, 1)
+        _kill(worker)
+
+    threading.Thread(target=kill_when_told, daemon=True).start()
+    ended, status = os.wait()
+    while ended != worker:
+        ended, status = os.wait()
+    _kill(-worker)
+    _kill_descendants()
+    relay.flush()
+    code = os.waitstatus_to_exitcode(status)
+    os._exit(code if code >= 0 else 128 - code)
+
+
+def _kill_descendants() -> None:
+    """Kill a generation at a time, since the children of those that die become ours."""
+    deadline = time.monotonic() + _KILL_SECONDS
+    with contextlib.suppress(ChildProcessError):  # none is left
+        while time.monotonic() < deadline:
+            reaped, _ = os.waitpid(-1, os.WNOHANG)
+            if not reaped:
+                for child in _children():
+                    _kill(child)
+                time.sleep(0.005)
+
+
+def _children() -> list[int]:
+    children = []
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
+        with contextlib.suppress(OSError, IndexError):  # it has ended meanwhile
+            after_command = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2]
+            if int(after_command.split()[1]) == os.getpid():
+                children.append(int(name))
+    return children
+
+
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signal.SIGKILL)

@@ -1,0 +1,72 @@
+import json
+import math
+import pickle
+import sys
+
+import pytest
+
+from minirl.base.console import say
+from minirl.functions.results import LARGEST_REWARD, Failure, Log, Score, as_reply, check_weighted
+from minirl.functions.timeouts import TimeoutWarnings
+from minirl.functions.worker import Program
+from tests import tiny
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@pytest.mark.parametrize("value", [-sys.float_info.max, 1e200, 1e30, 10**400])
+def test_a_reward_that_would_overflow_is_a_failure(value):
+    assert "between -1e+15 and 1e+15" in Log().scores([value])[0].reason
+    assert "between -1e+15 and 1e+15" in as_reply({"reward": value}, 10).reason
+
+
+def test_a_weight_cannot_take_a_reward_out_of_range():
+    assert check_weighted(Score(1e9), 1e6) == Score(1e9)
+    assert isinstance(check_weighted(Score(1e9), -1e300), Failure)
+
+
+def test_what_is_logged_beside_a_score_can_always_be_written_and_costs_no_score():
+    loop = []
+    loop.append(loop)
+    fields = {"deep": nested(600), "loop": loop, "long": "x" * 10**7, "half\ud800": "\ud800", "huge": 1e308, "n": [3]}
+    [score] = pickle.loads(pickle.dumps(Log().scores([{"score": 1, **fields}])))
+    assert (score.value, score.metrics) == (1, {})
+    assert (score.extras["n"], score.extras["half?"], score.extras["deep"]) == ([3], "?", "[" * 600 + "]" * 600)
+    assert len(json.dumps(score.extras, ensure_ascii=False).encode()) < 110_000
+
+
+def test_a_reply_is_made_fit_for_a_template_and_a_checkpoint():
+    message = {"role": "tool", "name": "\ud800", "content": "a", "tool_calls": None}
+    assert as_reply([message], 10).messages == [{"role": "tool", "name": "?", "content": "a"}]
+    assert as_reply({"state": nested(100)}, 10).state == nested(100)
+    assert "nested more than 100 deep" in as_reply({"state": nested(400)}, 10).reason
+
+
+def test_timeouts_are_told_once_and_again_while_nothing_else_happens(capsys):
+    warnings = TimeoutWarnings(Program("reward.functions", ("a.py:f",), 30))
+    for timed_out in [True, False] * 20 + [True] * 16:
+        warnings.record(0, timed_out)
+    lines = [line.partition(" of a.py:f")[0] for line in capsys.readouterr().err.splitlines()]
+    assert lines == ["warning: a call", "warning: the last 16 calls"]
+
+
+def test_a_console_gets_what_it_can_encode_and_may_be_closed(tmp_path):
+    with open(tmp_path / "console", "w", encoding="latin-1") as console:
+        say("é 中", console)
+    say("nobody reads this", console)
+    assert (tmp_path / "console").read_bytes() == b"\xe9 \\u4e2d\n"
+
+
+@pytest.mark.parametrize("algorithm", ["dr_grpo", "ppo"])
+def test_a_run_goes_through_the_largest_rewards_and_a_deep_column(train, recipe, algorithm):
+    rows = [{"prompt": f"w{number}", "tree": nested(600)} for number in range(10, 18)]
+    tiny.write_rows(recipe.parent / "train.jsonl", rows)
+    values = [-sys.float_info.max, LARGEST_REWARD, -LARGEST_REWARD]
+    source = f"def even(completion, completion_ids, **columns): return {values}[completion_ids[0] % 3]"
+    (recipe.parent / "reward.py").write_text(source)
+    run = train("--algorithm", algorithm, "--run.steps", 2)
+    assert {sample["reward"] for sample in run.samples if "failures" not in sample} == set(values[1:])
+    assert all(step["reward_failures"] and math.isfinite(step["loss"]) for step in run.steps)
+    assert (run.path / "model" / "model.safetensors").exists()
