@@ -17,6 +17,7 @@ from minirl.data.prompts import Prompt
 from minirl.data.rows import Row
 from minirl.data.shapes import PROMPT_COLUMNS, prompt_in
 from minirl.data.tokenizer import Tokenizer
+from minirl.engine.run_folder import json_line
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.rewards import Rewards
 from minirl.start.models import find_tokenizer
@@ -41,7 +42,7 @@ def score(source: str, config: Config) -> None:
         while part := list(itertools.islice(remaining, _ROWS_AT_A_TIME)):
             prompts, episodes = _as_episodes(part, config, arguments.tokenizer)
             rewards.score(episodes, map(_finish, episodes, part), prompts)
-            print(*map(json.dumps, map(_line, part, episodes)), sep="\n", flush=True)
+            print(*map(_json, map(_line, part, episodes)), sep="\n", flush=True)
             failed += sum(bool(episode.failures) for episode in episodes)
     if failed:
         raise UserError(f'A function failed on {failed} of {len(rows)} rows. Their lines have its "failures".')
@@ -96,6 +97,11 @@ def _prompt_ids(row: Row, config: Config, tokenizer: Tokenizer | None) -> list[i
 def _finish(episode: Episode, row: Row) -> Episode:
     episode.finish = "length" if row.text("finish") == "length" else "stop"
     return episode
+
+
+def _json(line: dict[str, Any]) -> str:
+    """Return a line as JSON that any console can print. NaN and infinity become null."""
+    return json.dumps(json.loads(json_line(line)))
 
 
 def _line(row: Row, episode: Episode) -> dict[str, Any]:

@@ -3,35 +3,50 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from minirl.base.text import as_text, from_json
-from minirl.functions.answers import after_reasoning, has_math_verify, is_right, reference_answers
-from minirl.functions.numbers import as_number
+from minirl.base.text import from_json
+from minirl.functions import equality
+from minirl.functions.answers import after_reasoning, final_answers, opens_reasoning, reference_answers
+from minirl.functions.notation import ascii_digits
+from minirl.functions.numbers import LONGEST_ANSWER, as_number
+from minirl.functions.references import FIELDS, references_in
+
+_MEND = "Mend or remove the row, or name the right column with --data.columns answer=COLUMN."
+_NOT_AN_ANSWER = ("n/a", "nan", "null")  # in mathematics. For `exact` they may be labels
 
 
-def math(completion: str, answer: Any) -> float | None:
-    """1 if the final answer equals the reference, or one of a list of them."""
-    return _any_of(answer, lambda reference: is_right(completion, reference))
+def math(completion: str, answer: Any, finish: str = "stop", prompt_text: str = "") -> float | None:
+    """Return 1 if the final answer equals the reference, or one of a list of them."""
+    if not (references := _math_references(answer)):
+        return None
+    text = after_reasoning(completion, prompt_text)
+    for reference in references:
+        answers = final_answers(text, cut_off=finish == "length", numeric=all(map(as_number, reference)))
+        if equality.all_given(answers, reference):
+            return 1.0
+    return 0.0
 
 
-def exact(completion: str, answer: Any) -> float | None:
-    """1 if all that follows the reasoning is the reference, but for space around it."""
+def exact(completion: str, answer: Any, prompt_text: str = "") -> float | None:
+    """Return 1 if all that follows the reasoning is the reference, but for space around it."""
 
     def tidy(text: str) -> str:
-        return unicodedata.normalize("NFC", text.strip())
+        return ascii_digits(unicodedata.normalize("NFC", text.strip()))
 
-    return _any_of(answer, lambda reference: tidy(after_reasoning(completion)) == tidy(reference))
+    if not (references := _exact_references(answer)):
+        return None
+    return float(tidy(after_reasoning(completion, prompt_text)) in map(tidy, references))
 
 
-def valid_json(completion: str, required_keys: Any = None) -> float:
-    """1 if all that follows the reasoning is a JSON object or array, maybe in a code fence, and has these keys."""
+def valid_json(completion: str, required_keys: Any = None, prompt_text: str = "") -> float:
+    """Return 1 if all that follows the reasoning is a JSON object or array with these keys, maybe in a code fence."""
 
     def refuse(constant: str) -> NoReturn:
         raise ValueError(constant)  # Python reads NaN and Infinity, and JSON has neither
 
-    text, keys = after_reasoning(completion).strip(), from_json(required_keys) or []
+    text, keys = after_reasoning(completion, prompt_text).strip(), from_json(required_keys) or []
     if fenced := re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE):
         text = fenced[1]
     try:
@@ -43,40 +58,61 @@ def valid_json(completion: str, required_keys: Any = None) -> float:
 
 
 def think_format(completion: str, prompt_text: str = "") -> float:
-    """1 for reasoning in one pair of think tags, and then an answer. The chat template may have opened the pair."""
-    text = "<think>" * prompt_text.rstrip().endswith("<think>") + completion.lstrip()
+    """Return 1 for reasoning in one pair of think tags, and then an answer. The prompt may have opened the pair."""
+    text = ("<think>" if opens_reasoning(prompt_text) else "") + completion.lstrip()
     reasoning, _, answer = text.removeprefix("<think>").partition("</think>")
     has_one_pair = text.startswith("<think>") and text.count("<think>") == text.count("</think>") == 1
     return float(has_one_pair and bool(reasoning.strip() and answer.strip()))
 
 
 def length_penalty(completion: str, completion_ids: list[int], max_new_tokens: int) -> float:
-    """From 0 down to -1 at the limit."""
+    """Return minus the share of the token limit that the completion used."""
     return -len(completion_ids) / max_new_tokens
 
 
-def doubts_about_math(answers: Mapping[str, Any]) -> Iterator[str]:
-    """Given each row's answer, by its place."""
-    texts = {place: reference_answers(answer)[-1] for place, answer in answers.items() if isinstance(answer, str)}
-    symbolic = {place: text.strip() for place, text in texts.items() if not as_number(text[:1000])}
-    if commas := [place for place, text in symbolic.items() if re.fullmatch(r"-?[0-9.]+,[0-9]+", text)]:
-        yield (
-            f"{commas[0]}: math reads the answer {symbolic[commas[0]]} as a list of two numbers, and {len(commas) - 1} "
-            "more like it. If that comma is a decimal point, write it as one."
+def why_unjudged(name: str, answer: Any) -> str | None:
+    """Return why the reward `math` or `exact` cannot judge a row with this answer, and what to do. None if it can."""
+    if name == "exact":
+        return None if _exact_references(answer) else _why_no_answer(name, answer)
+    if not (references := _math_references(answer)):
+        return _why_no_answer(name, answer)
+    readable = [parts for parts in references if max(map(len, parts)) <= LONGEST_ANSWER]
+    if not readable:
+        return f"math finds no final answer in this row's long solution. {_MEND}"
+    needs_math_verify = all(any(map(equality.is_formula, parts)) for parts in readable)
+    if needs_math_verify and not equality.has_math_verify():
+        return (
+            f"the answer {readable[0][-1].strip()!r:.60} is neither a plain number nor words, and math needs "
+            "math-verify to compare formulas. Run pip install math-verify, or compare the text with the reward exact."
         )
-    if symbolic and not has_math_verify():
-        yield (
-            f"{len(symbolic)} answers are not plain numbers, first at {next(iter(symbolic))}, and math compares them "
-            "only as text. To compare them as mathematics, pip install math-verify."
-        )
+    return None
 
 
-def _any_of(answer: Any, matches: Callable[[str], bool]) -> float | None:
-    if answer is None:
-        return None
-    if isinstance(listed := from_json(answer), list) and listed and all(isinstance(each, str) for each in listed):
-        answer = listed  # from a table's cell. [1, 2] stays text, since it may be an interval
-    return float(any(matches(str(as_text(each))) for each in (answer if isinstance(answer, list) else [answer])))
+def _why_no_answer(name: str, answer: Any) -> str:
+    if isinstance(fields := from_json(answer), dict) and fields and not fields.keys() & set(FIELDS):
+        remedy = "Name the field that holds it, as in --data.columns answer=COLUMN.FIELD."
+        return f"{name} finds no answer in an object with the fields {', '.join(map(str, fields))}. {remedy}"
+    found = "this row has none" if answer is None else f"this row has only {answer!r:.60}"
+    return f"{name} needs an answer to judge by, and {found}. {_MEND}"
+
+
+def doubt_about_math(answer: Any) -> str | None:
+    """Return a warning if an answer can be read in two ways."""
+    if isinstance(answer, str) and re.fullmatch(r"-?[0-9.]+,[0-9]+", answer.strip()) and not as_number(answer):
+        return f"math reads the answer {answer} as a list of two numbers. If the comma is a decimal point, write one."
+    return None
+
+
+def _math_references(answer: Any) -> list[list[str]]:
+    """Return each right answer as a list of its parts, all of which have to be given."""
+    texts = [text for text in references_in(answer) if text.strip().lower() not in _NOT_AN_ANSWER]
+    return [parts for parts in map(reference_answers, texts) if parts[-1].strip()]
+
+
+def _exact_references(answer: Any) -> list[str]:
+    """Return the right texts. One that spells a list or an object may also be meant as it stands."""
+    is_spelled = isinstance(answer, str) and answer.lstrip().startswith(("[", "{"))
+    return [*references_in(answer), answer] if is_spelled else references_in(answer)
 
 
 BUILT_IN: dict[str, Callable[..., float | None]] = {

@@ -17,10 +17,10 @@ from minirl.data.shapes import answer_in, prompt_as_given
 from minirl.data.tokenizer import Messages, Tokenizer
 from minirl.functions.loading import Signature
 from minirl.functions.worker import HOOKS
+from minirl.rollout.answer_check import ANSWER_NAMES, AnswerCheck
 
 _USUAL = ("prompt", "completion", "completion_ids", "finish")
 _USUAL_IN_A_BATCH = ("prompts", "completions", "completion_ids", "finish", "trainer_state", *HOOKS)
-_ANSWERS = ("answer", "solution", "ground_truth", "ground_truths")  # as we, TRL and verl call it
 _VERLS = {"data_source": "", "extra_info": {}}  # columns that its functions name even when the rows lack them
 _SINGULARS = {"data_sources": "data_source", "extra_infos": "extra_info"}
 
@@ -41,10 +41,13 @@ class Arguments:
         columns = [name for rows in samples for row in rows for name in row.columns]
         self._columns = dict.fromkeys([*columns, *map(str.lower, dict.fromkeys(columns)), *self._constants])
         self._columns = {name: None for name in self._columns if name.lower() != "prompt"}
+        self._answer_check: AnswerCheck | None = None
 
     def of(self, signature: Signature, episodes: Sequence[Episode], prompt: Prompt) -> dict[str, Any]:
         """For episodes of one prompt. In a batch, all but the run's own facts are lists."""
         batch, row = signature.takes_batch, prompt.row
+        if self._answer_check and "answer" in signature.names:
+            self._answer_check.check_row(row)
         of_run, of_episode = self._of_run(), self._of_episode(prompt, batch)
         names, arguments = list(signature.names), {}
         if signature.takes_all:
@@ -82,9 +85,11 @@ class Arguments:
                     )
         return warnings
 
-    def answers(self) -> dict[str, Any]:
-        """By the row's place."""
-        return {row.place: self._column(row, "answer") for rows in self._samples for row in rows}
+    def check_answers(self, functions: dict[str, Signature]) -> list[str]:
+        """Refuse rows that the built-in rewards cannot judge, now and whenever one is scored. Return warnings."""
+        has_general_judge = bool(self._config.reward.model or self._config.environment.function)
+        self._answer_check = AnswerCheck(functions, self._column, has_general_judge)
+        return self._answer_check.check_sample([row for rows in self._samples for row in rows])
 
     def _of_run(self) -> dict[str, Any]:
         state = SimpleNamespace(global_step=self.step, epoch=self.epoch, max_steps=self._config.run.steps)
@@ -107,15 +112,24 @@ class Arguments:
             "completion_ids": lambda episode: episode.completion_ids,
             "finish": lambda episode: episode.finish,
             "turns": lambda episode: said_in(episode, self.tokenizer),
-            "prompt_text": lambda _: self.tokenizer.text(prompt.ids) if self.tokenizer else "",
+            "prompt_text": lambda _: self.tokenizer.text(prompt.ids) if self.tokenizer else _untemplated(prompt.row),
         } | ({"state": lambda episode: episode.state} if self._config.environment.function else {})
 
     def _column(self, row: Row, name: str) -> Any:
         name = _SINGULARS.get(name, name)
         for value in (row.get(name), self._constants.get(name)):
-            if value is not None and not (value == "" and name in _ANSWERS):
+            if value is not None and not (value == "" and name in ANSWER_NAMES):
                 return value
-        return answer_in(row) if name in _ANSWERS else _VERLS.get(name)
+        return answer_in(row) if name in ANSWER_NAMES else _VERLS.get(name)
+
+
+def _untemplated(row: Row) -> str:
+    """Return the row's prompt as text. It stands in for the rendered prompt where there is no model."""
+    try:
+        prompt = prompt_as_given(row) or ""
+    except UserError:  # a file of completions needs no prompt
+        return ""
+    return prompt if isinstance(prompt, str) else "\n".join(message["content"] or "" for message in prompt)
 
 
 def _as_annotated(value: Any, kind: str | None) -> Any:

@@ -15,7 +15,6 @@ from minirl.base.errors import SharedError
 from minirl.config import RewardConfig
 from minirl.data.episode import ENVIRONMENT, Episode, by_group
 from minirl.data.prompts import Prompt
-from minirl.functions.builtin import doubts_about_math
 from minirl.functions.results import Failure, Score, check_weighted
 from minirl.functions.worker import Call, Program
 from minirl.functions.workers import Workers, result_of
@@ -42,7 +41,7 @@ class Rewards:
     def check(self) -> list[str]:
         """That every data set has the columns that the functions need. Gives warnings."""
         warnings = [each for found in map(self._arguments.check, self.specs, self.signatures) for each in found]
-        return [*warnings, *(doubts_about_math(self._arguments.answers()) if "math" in self.specs else [])]
+        return warnings + self._arguments.check_answers(dict(zip(self.specs, self.signatures, strict=True)))
 
     def close(self) -> None:
         self._workers.close()

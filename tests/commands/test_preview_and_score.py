@@ -86,3 +86,21 @@ def test_trls_own_reward_functions_work(command):
         1,
     )
     assert [line["reward"] for line in lines] == [2, 1]
+
+
+def test_score_prints_null_for_what_json_cannot_hold(command, tmp_path):
+    (tmp_path / "r.py").write_text("def f(completion): return {'score': 1, 'odds': [float('nan'), float('inf')]}")
+    [line] = command("score", [{"completion": "a"}], "--reward.functions", f"{tmp_path}/r.py:f")
+    assert line["extras"] == {"odds": [None, None]}
+
+
+def test_score_sees_that_a_prompt_opens_the_reasoning_without_a_model(command):
+    prompts = ["Why? <think>\n", [{"role": "user", "content": "Why? <think>"}]]
+    rows = [{"prompt": prompt, "completion": text, "answer": 7} for prompt in prompts for text in ("a</think>7", "7")]
+    lines = command("score", rows, "--reward.functions", "math", "think_format", "--reward.workers", 1)
+    assert [line["reward"] for line in lines] == [2, 0, 2, 0]
+
+
+def test_score_tells_math_that_a_completion_was_cut_off(command):
+    rows = [{"completion": "So far 7", "answer": 7, "finish": finish} for finish in ("stop", "length")]
+    assert [line["reward"] for line in command("score", rows, "--reward.functions", "math")] == [1, 0]
