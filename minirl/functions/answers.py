@@ -20,7 +20,7 @@ _MATH_SPAN = re.compile(r"\$\$?([^$]+)\$\$?|\\[(\[](.+?)\\[)\]]", re.S)
 
 _OPERAND = r"(?:[0-9)}]|\b[a-z])"
 _FORMULA_BEFORE = re.compile(
-    rf"(?:[\^{{√/+\u00d7÷<≤≥≠±]|[!<>]=|(?<![-=>a-z])>|{_OPERAND} ?\*|\S ?-|[a-z]\(|[0-9]:(?! )|[0-9] x"
+    rf"(?:[\^{{√/+\u00d7÷<≤≥≠±]|(?:[!<>]|\\not)=|(?<![-=>a-z])>|{_OPERAND} ?\*|\S ?-|[a-z]\(|[0-9]:(?! )|[0-9] x"
     r"|\\(?!approx|[Rr]ightarrow|implies|therefore)[a-z]+) ?\(?\Z"
 )
 _FORMULA_AFTER = re.compile(
@@ -54,7 +54,7 @@ def final_answers(text: str, *, cut_off: bool, numeric: bool) -> list[str]:
     labelled = [_statement(part)[0] for part in _ANSWER_LABEL.split(text)[1:]]
     if marked := _enclosed(text):
         after_marks = re.split(r"\\boxed|</answer>|####", text)[-1]
-        others = [*labelled, *_guesses_beside_boxes(text), *(answer for answer, _ in _stated(after_marks))]
+        others = [*labelled, *_guesses_beside_box(text), *(answer for answer, _ in _stated(after_marks))]
         answers = [*marked, *filter(as_number, others)]
     elif (last := _last_label(text, cut_off=cut_off, numeric=numeric)) is not None:
         answers = [*filter(_is_bare, labelled), last]
@@ -100,14 +100,14 @@ def _boxes(text: str) -> Iterator[tuple[int, int]]:
             opened.append(None if brace[0] == "{" else brace.end())
 
 
-def _guesses_beside_boxes(text: str) -> Iterator[str]:
-    r"""Yield the 17 of "\boxed{18} or 17" and of "17 or \boxed{18}"."""
-    for start, end in _boxes(text):
-        before = plain_text(text[max(0, start - 80) : start].rpartition("\\")[0])
-        after = plain_text(text[end + 1 : end + 80])
-        for guess in (_GUESS_BEFORE_BOX.search(before), _GUESS_AFTER_BOX.match(after)):
-            if guess:
-                yield guess[1]
+def _guesses_beside_box(text: str) -> list[str]:
+    r"""Return the 17 of "\boxed{18} or 17" and of "17 or \boxed{18}", for the last box."""
+    if not (boxes := list(_boxes(text))):
+        return []
+    start, end = boxes[-1]
+    before = plain_text(text[max(0, start - 80) : start].rpartition("\\")[0])
+    after = plain_text(text[end + 1 : end + 80])
+    return [guess[1] for guess in (_GUESS_BEFORE_BOX.search(before), _GUESS_AFTER_BOX.match(after)) if guess]
 
 
 def _tagged(text: str) -> Iterator[str]:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 from minirl.functions.notation import plain_text
 from minirl.functions.numbers import LONGEST_ANSWER, as_number
-from minirl.functions.words import changes_a_number
+from minirl.functions.words import is_prose
 
 _CHOICE = re.compile(r"(?:[Oo]ption |[Cc]hoice )?(?:\( ?([A-J]) ?\)|([A-J])(?:[).:]|$))(?: (.*))?", re.S)
 _TIME = re.compile(r"[0-9:]+ ?[ap]\.? ?m|[0-9]{1,2}:[0-5][0-9]|[0-9]{4}-[0-9]{2}-[0-9]{2}", re.I)
+_DOUBT = re.compile(r"\b(?:or|not|maybe|perhaps|wrong|incorrect)\b", re.I)
 _NAME = re.compile(r"(?!(?:and|or|sqrt|sin|cos|tan|log|exp)\b)\b[^\W\d_]{3,}\b")
 
 
@@ -45,6 +46,8 @@ def equal(answer: str, reference: str) -> bool:
         return _squeezed(answer).casefold() == _squeezed(reference).casefold()
     if _squeezed(answer) == _squeezed(reference):
         return True
+    if theirs and _has_words_or_no_value(answer):  # parsing it would be slow, and could not give a number
+        return False
     return has_math_verify() and importlib.import_module("minirl.functions.formulas").equal(answer, reference)
 
 
@@ -54,18 +57,18 @@ def is_formula(reference: str) -> bool:
     return not (letter or as_number(reference) or _is_text(reference))
 
 
+def _has_words_or_no_value(answer: str) -> bool:
+    return is_prose(answer) or not re.search(r"[0-9\\]", answer)
+
+
 def _split_choice(answer: str) -> tuple[str | None, str]:
     """Return the letter of an answer such as "(B) 12", and what it stands for. A letter alone stands for itself."""
     if not (choice := _CHOICE.fullmatch(plain_text(answer).strip().rstrip(". "))):
         return None, answer
     letter, rest = choice[1] or choice[2], (choice[3] or "").strip()
-    if re.search(r"\b[A-J]\b", rest) or re.match(r"[,/&]|and\b", rest) or _is_doubt(rest):
+    if re.search(r"\b[A-J]\b", rest) or re.match(r"[,/&]|and\b", rest) or _DOUBT.search(rest):
         return None, answer
     return letter, rest or letter
-
-
-def _is_doubt(text: str) -> bool:
-    return changes_a_number(text) and bool(re.search(r"\b(?:or|not|maybe|perhaps|wrong|incorrect)\b", text))
 
 
 def _is_text(reference: str) -> bool:

@@ -49,7 +49,7 @@ def _structure(text: str) -> Any:
 
 def _from_python(text: str) -> Any:
     """Return what Python or NumPy printed. NumPy puts no commas between strings, and names the arrays in an object."""
-    text = re.sub(r"array\((\[.*?\])(?:,\s*dtype=\w+)?\)", r"\1", text, flags=re.S)
+    text = re.sub(r"\barray(?=\(\[)|(?<=\]),\s*dtype=\w+(?=\))", "", text)
     if re.fullmatch(rf"\[(?:(?:{_QUOTED})\s*)+\]", text):
         text = f"[{', '.join(re.findall(_QUOTED, text))}]"
     try:

@@ -13,16 +13,17 @@ _NOUN = re.compile(
 )
 _NUMERAL = (
     r"(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven"
-    r"|eigh|nine)ty|hundred|thousand|\w+illion|milliard|googol\w*|lakh|crore|dozen|gross|grand|myriad)(?:e?s|ths?)?"
+    r"|eigh|nine)ty|hundred|thousand|\w+illion|milliard|googol\w*|bn|lakh|crore|dozen|gross|grand|myriad)(?:e?s|ths?)?"
     r"|half|halves|(?:third|fifth|eighth|ninth|twelfth|\w+tieth)s?|pi|tau|infinity"
 )
 _OPERATION = (
     "plus|minus|negative|negated|squared|cubed|factorial|doubled?|tripled?|quadrupled?|halved|twice|thrice|divided"
-    "|multiplied|reversed|inverted|power|roots?|sqrt|log|ln|exp|sin|cos|tan|mod|modulo|reciprocal|inverse"
+    "|multiplied|times itself|raised to|opposite|successor|predecessor|backwards|reversed|inverted|reciprocal|inverse"
+    "|power|roots?|sqrt|log|ln|exp|sin|cos|tan|mod|modulo"
 )
-_BOUND = "than|least|most|over|under|above|below|beyond|exceeds?|exceeding|almost|nearly|between|except|unless"
-_DOUBT = r"not|no|never|cannot|\w+n['\u2019]t|n?or|n?either|maybe|perhaps|possibly|wrong|incorrect|false"
-_CHANGES = re.compile(rf"\b(?:{_NUMERAL}|{_OPERATION}|{_BOUND}|{_DOUBT}|but|if|ish|less|up to|and (?:up|more))\b", re.I)
+_BOUND = "than|least|most|over|under|above|below|beyond|exceeds?|exceeding|almost|near(?:ly)?|close to|between|except"
+_DOUBT = r"not|no|never|cannot|\w+n['\u2019]t|n?or|n?either|maybe|perhaps|possibly|versus|wrong|incorrect"
+_CHANGES = re.compile(rf"\b(?:{_NUMERAL}|{_OPERATION}|{_BOUND}|{_DOUBT}|but|if|less|up to|at best)\b", re.I)
 _LEADS_UP = re.compile(
     r"answer|is|it['\u2019]s|equals|so|thus|therefore|exactly|about|approximately|total|rs|usd|答案[是为]", re.I
 )
@@ -31,14 +32,14 @@ _CHANGED_BY_WHAT_PRECEDES = re.compile(
     rf"(?:\b(?:{_OPERATION}|{_BOUND}|not|never|cannot|\w+n['\u2019]t|nor|half|times|(?:any|every)thing but"
     r"|(?<!add )(?<!adds )(?<!sums )(?<!round )(?<!rounds )(?<!ed )(?<!ing )up to"
     rf"|(?:{_NUMERAL}) (?:or|and|to)|(?:{_NUMERAL}|{_OPERATION}|quarter|square|cube|multiple|factor|power)s? (?:of|by)"
-    r"|(?:could|might|may)(?: also)? be)|% of)(?: be| equal| to){0,3} ?\(?\Z",
+    r"|(?:could|might|may)(?: also)? be)|% of|[大小多少]于|不是|至[少多])(?: be| equal| to){0,3} ?\(?\Z",
     re.I,
 )
 _CHANGED_BY_WHAT_FOLLOWS = re.compile(
-    rf"[ -]?(?:{_NUMERAL}|{_OPERATION}|ish|at (?:least|most)|(?:times|point|over|below|to(?: the)?) (?:{_NUMERAL})"
+    rf"[ -]?(?:{_NUMERAL}|{_OPERATION}|ish|at (?:least|most|best)|(?:times|point|over|below|to(?: the)?) (?:{_NUMERAL})"
     rf"|(?:more|less) than (?:{_NUMERAL})|to the \w* ?power"
     r"|(?:is|was|would be) (?:not|wrong|incorrect)|isn['\u2019]t)\b"
-    rf"|(?: \w+)?[,.?]? \(?(?:or|maybe|perhaps|give or take|and (?:a |an )?(?:{_NUMERAL}|quarter|up|more))\b"
+    rf"|(?: \w+)?[,.?]? \(?(?:or|maybe|perhaps|versus|and (?:a |an )?(?:{_NUMERAL}|quarter|up|more|change))\b"
     r"|[百千万萬亿億或]",
     re.I,
 )
@@ -51,7 +52,8 @@ def is_unit(text: str) -> bool:
         return False
     words = _WORD.findall(text)
     has_variable = any(len(word) == 1 and word != "a" and not _NOUN.fullmatch(word) for word in words)
-    return any(map(_NOUN.fullmatch, words[:3])) and not has_variable and not changes_a_number(text)
+    is_more_than_a_unit = has_variable or "and" in words or changes_a_number(text)
+    return any(map(_NOUN.fullmatch, words[:3])) and not is_more_than_a_unit
 
 
 def is_lead_in(text: str) -> bool:

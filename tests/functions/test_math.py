@@ -193,7 +193,7 @@ HEDGES = [  # @ is the right answer and # is a wrong one
     *("@ trillion", "@ quadrillion", "@ hundred", "@ dozen", "@ millions", "@ tenths", "@ and a half", "@ lakh"),
     *("@ cubed", "@ squared", "@ factorial", "@ plus one", "@ times two", "@ divided by two", "@ below zero"),
     *("@ is wrong", "@ + x", "5t+@", r"@ \pi", "x > @", r"x \le @", r"x \neq @", "(#, @)", r"@ \pm 1", "# - @"),
-    *("x = # or x = @", "x = #, x = @"),
+    *("x = # or x = @", "x = #, x = @", "@ times itself", "close to @", "the opposite of @", "@ dollars and change"),
 ]
 
 
