@@ -24,6 +24,7 @@ _KEEP_UNITS = math_verify.LatexExtractionConfig(
     normalization_config=math_verify.LatexNormalizationConfig(units=False, malformed_operators=True, nits=True),
 )
 _ELLIPSIS = re.compile(r"\\[lc]?dots[a-z]?|\.\.\.|…")
+_WORD = re.compile(r"(?<![\\A-Za-z])(?!sqrt)[A-Za-z]{2}")
 _BASE = re.compile(r"(?<![A-Za-z\\])[0-9]+_\{?([0-9]+)")
 _LAST_WORDS = re.compile(r"(?<=\S) ?(?:\\text ?\{[^{}]*\}|(?: [a-z]{2,})+)(?:\^\{?[23]\}?)?$")
 _COMMANDS = {"π": "pi", "∞": "infty", "\u00d7": "times", "·": "cdot", "≤": "le", "≥": "ge", "±": "pm", "\u222a": "cup"}
@@ -34,6 +35,8 @@ def equal(answer: str, reference: str) -> bool:
     """Return whether two formulas are equal. One that cannot be parsed or worked out in time equals nothing."""
     answer, reference = _bare_formula(answer), _bare_formula(reference)
     if _is_misread(answer, reference):
+        return False
+    if as_number(reference) and _WORD.search(answer.rpartition("=")[2]):  # words are slow to parse, and no number
         return False
     ours, theirs = _parse(answer), _parse(reference)
     if ours is None or theirs is None:
@@ -110,7 +113,7 @@ def _values(formula: Any) -> list[Any]:
 def _agree(ours: Any, theirs: Any) -> bool:
     if ours == theirs or ours.has(sympy.UnevaluatedExpr) or theirs.has(sympy.UnevaluatedExpr):  # that is a percentage
         return True
-    if ours.free_symbols and theirs.is_Rational:  # "more than 0" is a product of letters, and equals 0
+    if ours.free_symbols and theirs.is_zero:  # letters around a 0 would be read as its factors
         return False
     names = sorted({symbol.name for symbol in ours.free_symbols | theirs.free_symbols})
     point = {name: sympy.Rational(17 + 6 * number, 13) for number, name in enumerate(names)}

@@ -38,10 +38,7 @@ class AnswerCheck:
             others = f" {len(refused) - 1} more rows cannot be judged." if len(refused) > 1 else ""
             raise refused[0].error(problems[refused[0].place] + others)
         self._accepted.update(row.place for row in rows)
-        if "math" not in self._judges:
-            return []
-        doubts = (f"{row.place}: {doubt}" for row in rows if (doubt := doubt_about_math(self._column(row, "answer"))))
-        return [first] if (first := next(doubts, None)) else []
+        return self._warnings(rows, problems)
 
     def check_row(self, row: Row) -> None:
         """Refuse a row that has no judge. Of a large data set, most rows are first seen when they are drawn."""
@@ -50,6 +47,17 @@ class AnswerCheck:
         if (problem := self._problem(row)) and not self._has_other_judge(row):
             raise row.error(problem)
         self._accepted.add(row.place)
+
+    def _warnings(self, rows: Sequence[Row], problems: dict[str, str]) -> list[str]:
+        """Name the first answer that is left to another function, and the first that can be read in two ways."""
+        answers = {row.place: self._column(row, "answer") for row in rows}
+        left = [
+            f"{place}: only your own functions judge this row well, since {problem}"
+            for place, problem in problems.items()
+            if answers[place] is not None
+        ]
+        doubts = [f"{place}: {doubt}" for place, answer in answers.items() if (doubt := doubt_about_math(answer))]
+        return left[:1] + (doubts[:1] if "math" in self._judges else [])
 
     def _problem(self, row: Row) -> str | None:
         problems = [why_unjudged(spec, self._column(row, "answer")) for spec in self._judges]

@@ -213,7 +213,7 @@ def test_no_hedge_scores_in_a_box(either_way, hedge):
     assert math(rf"\boxed{{{hedge.replace('@', '8').replace('#', '9')}}}", "8") == 0
 
 
-@pytest.mark.parametrize("answer", ["more than 0", "not 0", r"0 \text{ or more}", r"\text{at least } 0"])
+@pytest.mark.parametrize("answer", ["more than 0", "not 0", "a 0 b", r"0 \text{ or more}", r"\text{at least } 0"])
 def test_words_are_no_factors_of_zero(answer):
     assert math(rf"\boxed{{{answer}}}", "0") == 0
 

@@ -92,3 +92,12 @@ def test_a_comma_that_may_be_a_decimal_point_is_pointed_out(tmp_path, capsys):
         path = tiny.write_rows(tmp_path / "rows.jsonl", [{"completion": "", "answer": answer}])
         main(["score", str(path), "--reward.functions", "math", "--reward.workers", "1"])
         assert ("line 1: math reads the answer 12,5 as a list" in capsys.readouterr().err) == is_doubtful
+
+
+def test_an_answer_that_is_left_to_another_function_is_pointed_out(tmp_path, capsys):
+    (tmp_path / "r.py").write_text("def f(completion, answer): return completion in answer['tests']")
+    path = tiny.write_rows(tmp_path / "rows.jsonl", [{"completion": "a", "answer": {"tests": ["a"]}}])
+    main(["score", str(path), "--reward.functions", "math", f"{tmp_path}/r.py:f", "--reward.workers", "1"])
+    printed = capsys.readouterr()
+    assert "line 1: only your own functions judge this row" in printed.err
+    assert json.loads(printed.out)["rewards"] == {"f": 1}
