@@ -111,7 +111,9 @@ def _eval(arguments: list[str]) -> None:
     )
     parser.add_argument("--samples", type=_positive(int), default=1, metavar="N", help="for each prompt (default: 1)")
     parser.add_argument("--greedy", action="store_true", help="the same as --rollout.temperature 0")
-    parser.add_argument("--pass-reward", type=float, default=1, metavar="R", help="the least that passes (default: 1)")
+    parser.add_argument(
+        "--pass-reward", type=float, metavar="R", help="the least that passes (default: 1, for each function)"
+    )
     parser.add_argument("--output", type=Path, metavar="FILE", help="for the completions (default: beside run.dir)")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     own, settings = parser.parse_known_args(arguments)

@@ -15,6 +15,7 @@ from minirl.data.prompts import Prompt, Prompts
 from minirl.engine.learner import score
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import ShardedModel
+from minirl.rollout.failures import fail_unscored
 from minirl.rollout.quota import Quota
 from minirl.rollout.roll_out import new_episodes, roll_out
 from minirl.rollout.sampler import Sampler
@@ -83,10 +84,12 @@ class Collector:
             finished, pending = self._round(pending, prompts, taken)
             sampled += self._with_model_scores(finished)
             self.rewards.check_some_worked(sampled)
-            best = sorted(by_group(sampled), key=_rewards_differ, reverse=True)[:wanted]
-            if all(map(_rewards_differ, best)):
+            fail_unscored(sampled, prompts)
+            best = sorted(by_group(sampled), key=self.rewards.differ_within, reverse=True)[:wanted]
+            if all(map(self.rewards.differ_within, best)):
                 break
 
+        self.rewards.settle_failures(sampled, prompts)
         for episode in pending:
             episode.carried_at.append(episode.length)
         kept = {group[0].group for group in best}
@@ -97,7 +100,9 @@ class Collector:
         self._functions.arguments.step = step
         prompts = dict(enumerate(self._job.held_out.sample))
         episodes = new_episodes(prompts, 1, self._job.config.run.seed, "eval", step)
-        return self._with_model_scores(self._finish_all(episodes, prompts))
+        episodes = self._with_model_scores(self._finish_all(episodes, prompts))
+        self.rewards.settle_failures(episodes, prompts)
+        return episodes
 
     def _draw(self, step: int, groups: Iterable[int]) -> dict[int, Prompt]:
         progress.enter("data", step)
@@ -131,7 +136,3 @@ class Collector:
         if self.rewards.model:
             self.rewards.model.add_scores(episodes, functools.partial(score, self._models["reward_model"]))
         return episodes
-
-
-def _rewards_differ(group: Sequence[Episode]) -> bool:
-    return len({episode.reward for episode in group} - {None}) > 1

@@ -108,6 +108,8 @@ class RewardConfig:
     """A sequence classifier with one output, as a folder or hub name. Its score is added to the functions'."""
     model_weight: float = 1.0
     """Multiplies that score."""
+    on_failure: Literal["lowest", "drop"] = "lowest"
+    """Whether an episode on which a function, the environment or the model fails scores lowest, or is left out."""
     timeout_seconds: float = 30.0
     """The time limit for one call."""
     workers: int = 4

@@ -139,6 +139,11 @@ def set_advantages(episodes, config, kl_coef):
         e.score = (e.reward or 0) - config.reward.overlong_penalty * overlong
         e.score -= config.reward.truncation_penalty * (e.finish == "length")
         e.kl = [sampler - reference for sampler, reference in zip(e.logprobs, e.reference, strict=True)]
+    scored = [(e.group, e.score) for e in episodes if not hasattr(e, "failures")]
+    for e in episodes:
+        if hasattr(e, "failures"):
+            e.score = min([e.score, *(score for _, score in scored)])
+            e.score -= all(score == e.score for group, score in scored if group == e.group)
     scale = whitened([e.score for e in episodes]) if config.reward.whiten else float
     for e in episodes:
         e.penalties = [kl_coef * kl * (loss.kl_in == "reward") for kl in e.kl]

@@ -117,12 +117,14 @@ def test_a_reward_model_scores_as_in_transformers(train, others, tmp_path, monke
     assert tiny.error([sample["reward"] for sample in run.samples], expected) < {"cpu": 1e-5, "cuda": 3e-2}[device.type]
 
 
-def test_what_a_reward_model_cannot_read_is_left_out_or_refused(train, others, tmp_path, capsys):
+def test_what_a_reward_model_cannot_read_fails_or_is_refused(train, others, tmp_path, capsys):
     judge = tiny.write_model(
         tmp_path / "judge", "mistral", head="SequenceClassification", num_labels=1, sliding_window=25
     )
     run = train("--reward.model", judge)
-    assert {sample["reward"] is None for sample in run.samples} == {True, False}
+    first = [sample for sample in run.samples if sample["step"] == 1]
+    lowest = min([0, *(sample["reward"] for sample in first if "failures" not in sample)])
+    assert {sample["reward"] for sample in first if "failures" in sample} == {lowest}
     assert "outgrow the model's sliding_window of 25" in capsys.readouterr().out
 
     judge = shutil.copytree(others / "judge", tmp_path / "fussy")

@@ -135,8 +135,8 @@ def test_a_step_with_nothing_to_learn_completes_and_says_why(train, folder, tmp_
     assert (f"completion = {run.samples[0]['completion']!r}" in output and "kind = '" in output) == (body != "0.1")
 
 
-def test_failed_episodes_are_counted_and_the_first_traceback_is_shown(train, tmp_path, capsys):
-    run = train(*write_reward(tmp_path, "1 / (len(completion) % 3)"))
+def test_dropped_failures_are_counted_and_the_first_traceback_is_shown(train, tmp_path, capsys):
+    run = train(*write_reward(tmp_path, "1 / (len(completion) % 3)"), "--reward.on-failure", "drop")
     failed = [sample for sample in run.samples if len(sample["completion"]) % 3 == 0]
     assert sum(line["reward_failures"] for line in run.steps) == len(failed) > 1
     assert {(sample["reward"], sample["advantage"]) for sample in failed} == {(None, None)}

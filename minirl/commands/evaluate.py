@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,15 @@ from minirl.base.errors import UserError
 from minirl.base.files import disk_errors, unused_name
 from minirl.base.progress import computing, progress
 from minirl.config import Config, flatten, override
-from minirl.data.episode import Episode, by_group
+from minirl.data.episode import ENVIRONMENT, Episode, by_group
+from minirl.data.prompts import Prompt
 from minirl.engine import planner
 from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
 from minirl.engine.run_folder import json_line
 from minirl.report.episodes import sample_line
-from minirl.rollout.roll_out import new_episodes, roll_out
+from minirl.rollout import reward_model
+from minirl.rollout.roll_out import Functions, new_episodes, roll_out
 from minirl.start.inputs import read_held_out, start_functions
 from minirl.start.models import Source, find_sources
 
@@ -32,7 +34,8 @@ from minirl.start.models import Source, find_sources
 class Options:
     samples: int
     """For each prompt."""
-    pass_reward: float
+    pass_reward: float | None
+    """If it is not given, 1 passes, and each of several scorers is judged alone."""
     output: Path | None
     as_json: bool
 
@@ -41,6 +44,8 @@ def evaluate(options: Options, config: Config, ranks: Ranks) -> None:
     ranks.require_same(flatten(config) | vars(options))
     # Settings for training would bring models that have no part here.
     config = override(config, {"algorithm": "grpo", "loss.kl_coef": 0.0, "loss.advantage": "z_score"})
+    if not (config.reward.functions or config.reward.model or config.environment.function):
+        raise UserError("There is no reward to measure. Give --reward.functions, or --reward.model.")
     with contextlib.ExitStack() as stack:
         with progress.shown_by(computing()), ranks.together():
             output = _claim_output(options, config, stack) if ranks.is_first else None
@@ -68,13 +73,21 @@ def evaluate(options: Options, config: Config, ranks: Ranks) -> None:
                 model.add_scores(own, lambda inputs: _score(inputs, sources["reward_model"], plan, ranks.device))
         episodes = ranks.concatenate(own)
         functions.rewards.check_some_worked(episodes)
+        functions.rewards.settle_failures(episodes, prompts)
 
         with ranks.together():
             if output:
                 lines = ({"row": prompts[e.group].row.place} | sample_line(e, data.tokenizer) for e in episodes)
                 with disk_errors(f"Cannot write {output}"):
                     output.write_text("".join(map(json_line, lines)), "utf-8", errors="backslashreplace")
-                _report(summarise(episodes, options.pass_reward), [*data.notes, *functions.warnings], output, options)
+                summary = summarise(episodes, prompts, _scorers(config, functions), options.pass_reward)
+                _report(summary, [*data.notes, *functions.warnings], output, options)
+
+
+def _scorers(config: Config, functions: Functions) -> list[str]:
+    """Return the names, among an episode's scores, of all that add to its reward."""
+    others = {ENVIRONMENT: config.environment.function, reward_model.NAME: config.reward.model}
+    return [*functions.rewards.names, *(name for name, setting in others.items() if setting)]
 
 
 def pass_at(k: int, samples: int, right: int) -> float:
@@ -82,14 +95,28 @@ def pass_at(k: int, samples: int, right: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def summarise(episodes: Sequence[Episode], pass_reward: float) -> dict[str, Any]:
-    """Means over the prompts, with their standard errors. An episode with no reward does not pass."""
-    groups = [[each.reward for each in group if each.reward is not None] for group in by_group(episodes)]
-    samples, rights = len(episodes) // len(groups), [sum(x >= pass_reward for x in group) for group in groups]
-    values = {"reward": [statistics.fmean(group) for group in groups if group]}
-    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        values[f"pass@{k}"] = [pass_at(k, samples, right) for right in rights]
+def summarise(
+    episodes: Sequence[Episode], prompts: Mapping[int, Prompt], scorers: Sequence[str], pass_reward: float | None
+) -> dict[str, Any]:
+    """Return means over the prompts, with their standard errors. An episode that failed or has no score does not pass.
+
+    No threshold suits every sum of rewards. So unless one is given, each of several scorers gets its own pass rates.
+    """
+    groups = by_group(episodes)
+    samples = len(episodes) // len(groups)
+    values = {"reward": _means([[episode.reward for episode in group] for group in groups])}
     summary: dict[str, Any] = {"prompts": len(groups), "samples": samples}
+    if pass_reward is not None or len(scorers) == 1:
+        rewards = [[None if episode.failures else episode.reward for episode in group] for group in groups]
+        values |= _pass_rates(rewards, 1 if pass_reward is None else pass_reward)
+    else:
+        for name in scorers:
+            sources = {prompts[episode.group].row.source for episode in episodes if name in episode.scores}
+            own = [group for group in groups if prompts[group[0].group].row.source in sources]
+            scores = [[episode.scores.get(name) for episode in group] for group in own]
+            values[f"rewards/{name}"] = _means(scores)
+            values |= {f"{rate}/{name}": each for rate, each in _pass_rates(scores, 1).items()}
+            summary[f"rewards/{name}_missing"] = sum(group.count(None) for group in scores)
     for name, each in values.items():
         summary[name] = statistics.fmean(each) if each else None
         summary[f"{name}_error"] = statistics.stdev(each) / math.sqrt(len(each)) if len(each) > 1 else None
@@ -97,7 +124,22 @@ def summarise(episodes: Sequence[Episode], pass_reward: float) -> dict[str, Any]
         "completion_length": statistics.fmean(episode.length for episode in episodes),
         "truncated_fraction": statistics.fmean(episode.finish == "length" for episode in episodes),
         "reward_failures": sum(bool(episode.failures) for episode in episodes),
+        "reward_missing": sum(episode.reward is None for episode in episodes),
     }
+
+
+def _means(groups: Sequence[Sequence[float | None]]) -> list[float]:
+    """Return the mean score of each prompt that has any."""
+    scored = ([score for score in group if score is not None] for group in groups)
+    return [statistics.fmean(group) for group in scored if group]
+
+
+def _pass_rates(groups: Sequence[Sequence[float | None]], least: float) -> dict[str, list[float]]:
+    """Return each prompt's pass@k, for each power of two up to the number of samples, and for that number."""
+    samples = max(map(len, groups), default=0)
+    rights = [sum(score is not None and score >= least for score in group) for group in groups]
+    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))} - {0})
+    return {f"pass@{k}": [pass_at(k, samples, right) for right in rights] for k in ks}
 
 
 def _claim_output(options: Options, config: Config, stack: contextlib.ExitStack) -> Path:
@@ -131,14 +173,21 @@ def _report(summary: dict[str, Any], notes: list[str], output: Path, options: Op
     if options.as_json:
         say(json.dumps(summary | {"notes": notes, "completions": str(output)}))
         return
-    passing = f"A reward of {options.pass_reward:g} or more passes (--pass-reward)."
-    lines = [f"{summary['prompts']} prompts x {summary['samples']} sampled. {passing}", *notes]
-    for name in (name for name in summary if f"{name}_error" in summary and summary[name] is not None):
-        error = summary[f"{name}_error"]
-        lines.append(f"{name:<10}{summary[name]:.3f}" + ("" if error is None else f" ± {error:.3f}"))
-    lines.append(
-        f"{'length':<10}{summary['completion_length']:.1f} tokens, and {summary['truncated_fraction']:.0%} cut off"
-    )
+    passing = f"A reward of {1 if options.pass_reward is None else options.pass_reward:g} or more passes"
+    if "pass@1" not in summary:
+        passing = "Each function passes by its own score of 1 or more. To judge their sum, give a threshold"
+    lines = [f"{summary['prompts']} prompts x {summary['samples']} sampled. {passing} (--pass-reward).", *notes]
+    names = [name for name in summary if f"{name}_error" in summary]
+    width = max(10, *(len(name) + 2 for name in names))
+    for name in names:
+        line = f"{name:<{width}}" + ("none" if summary[name] is None else f"{summary[name]:.3f}")
+        if (error := summary[f"{name}_error"]) is not None:
+            line += f" ± {error:.3f}"
+        if missing := summary.get(f"{name}_missing"):
+            line += f", without the {missing} completions that had no score"
+        lines.append(line)
+    length, cut_off = summary["completion_length"], summary["truncated_fraction"]
+    lines.append(f"{'length':<{width}}{length:.1f} tokens, and {cut_off:.0%} cut off")
     if failures := summary["reward_failures"]:
-        lines.append(f"warning: a function failed on {failures} completions. They do not pass, and have no reward.")
+        lines.append(f'warning: scoring failed on {failures} completions, which do not pass. See their "failures".')
     say("\n".join([*lines, f"The completions are in {output}"]))

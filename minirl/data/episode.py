@@ -34,7 +34,7 @@ class Episode:
     finish: Literal["stop", "length"] | None = None
     """Whether it came to its end, or a limit on tokens or turns cut it off."""
     reward: float | None = None
-    """None if a reward function failed, or if none applied."""
+    """None if no function applied, or if one failed and the episode has not been given the lowest reward."""
     scores: dict[str, float] = field(default_factory=dict)
     """Each function's own, before its weight, and the numbers that it logged, by name."""
     extras: dict[str, Any] = field(default_factory=dict)

@@ -40,7 +40,7 @@ class Rows:
         for new, candidates in self._renames.items():
             if found := [old for old in candidates if {old.lower(), old.lower().split(".")[0]} & present]:
                 renamed[new] = original.get(next(filter(original.has, found), found[0]))
-        return Row(columns | renamed, row.place)
+        return Row(columns | renamed, row.place, bisect.bisect(self._source_ends, number))
 
     def only(self, numbers: np.ndarray) -> "Rows":
         rows = copy.copy(self)

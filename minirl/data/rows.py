@@ -12,6 +12,8 @@ from minirl.base.text import as_text, from_json
 class Row:
     columns: dict[str, Any]
     place: str
+    source: int = 0
+    """Which entry of `data.train` or `data.eval` it is from."""
 
     def get(self, name: str) -> Any:
         """A column in any letter case, or with dots, a field within one. None if the row lacks it."""

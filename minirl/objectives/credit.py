@@ -3,6 +3,8 @@
 Every rank does this for the episodes of all ranks, so means and variances span the whole step.
 """
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -69,7 +71,28 @@ def final_rewards(episodes: Sequence[Episode], config: RewardConfig, max_new_tok
     rewards, cut_off, share_of_limit = torch.tensor(facts, dtype=torch.float64).unbind(dim=1)
     overlong = ((share_of_limit - _OVERLONG_FROM) / (1 - _OVERLONG_FROM)).clamp(min=0)
     rewards = rewards - config.truncation_penalty * cut_off - config.overlong_penalty * overlong
+    rewards = _with_failures_last(episodes, rewards)
     return whiten(rewards) if config.whiten else rewards
+
+
+def _with_failures_last(episodes: Sequence[Episode], rewards: Tensor) -> Tensor:
+    """Keep each failed episode at or below every scored one, which the penalties may have lowered.
+
+    Where it then ties with all the scored episodes of its group, nothing would tell it from them, so it gets 1 less.
+    """
+    pairs = list(zip(episodes, rewards.tolist(), strict=True))
+    scored: defaultdict[int, set[float]] = defaultdict(set)
+    for episode, reward in pairs:
+        if not episode.failures:
+            scored[episode.group].add(reward)
+    lowest, ranked = min(map(min, scored.values()), default=math.inf), []
+    for episode, reward in pairs:
+        if episode.failures:
+            reward = min(reward, lowest)
+            if scored[episode.group] <= {reward}:
+                reward -= 1
+        ranked.append(reward)
+    return rewards.new_tensor(ranked)
 
 
 def next_kl_coef(config: LossConfig, episodes: int, previous: Mapping[str, Any]) -> float:

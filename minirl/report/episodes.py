@@ -11,6 +11,7 @@ from minirl.data.prompts import Prompt
 from minirl.data.tokenizer import Tokenizer
 from minirl.objectives.updates import is_flat
 from minirl.report.reporter import Metrics, Reporter
+from minirl.rollout.failures import NO_SCORE
 from minirl.rollout.rewards import Rewards
 
 _SHOWN_CHARACTERS = 120
@@ -25,7 +26,11 @@ class EpisodeLog:
         self, step: int, prompts: Mapping[int, Prompt], sampled: Sequence[Episode], trained: Sequence[Episode]
     ) -> Metrics:
         """Metrics are of all that was `sampled`, or replacing flat groups would distort them."""
-        flat_fraction = statistics.fmean(map(is_flat, by_group(trained)))
+        kept = {episode.group for episode in trained}
+        flat_fraction = statistics.fmean(
+            is_flat(group) if group[0].group in kept else not self._rewards.differ_within(group)
+            for group in by_group(sampled)
+        )
         if self._reporter.speaks:
             logged = trained[: self._config.log_samples]
             self._reporter.folder.log_samples({"step": step} | sample_line(each, self._tokenizer) for each in logged)
@@ -37,7 +42,7 @@ class EpisodeLog:
 
     def evaluation(self, episodes: Sequence[Episode]) -> Metrics:
         self._note_failures(episodes)
-        names = "reward", "completion_length", "reward_failures", "teacher_kl", "turns"
+        names = "reward", "completion_length", "reward_failures", "reward_missing", "teacher_kl", "turns"
         return {name: x for name, x in _summarise(episodes).items() if name in names or name.startswith("rewards/")}
 
     def _show(self, episode: Episode, prompt: Prompt) -> None:
@@ -51,7 +56,9 @@ class EpisodeLog:
         notes = self._reporter.notes
         for name in dict.fromkeys(name for episode in episodes for name in episode.failures):
             reasons = [episode.failures[name] for episode in episodes if name in episode.failures]
-            notes.append(f"{name} failed on {len(reasons)} of {len(episodes)} episodes, which have no reward.")
+            what = "No function gave a score to" if name == NO_SCORE else f"{name} failed on"
+            outcome = "are left out" if self._rewards.drops_failures else "get the lowest reward"
+            notes.append(f"{what} {len(reasons)} of {len(episodes)} episodes, which {outcome}.")
             if name not in self._failures_shown:
                 self._failures_shown.add(name)
                 notes.append(f"Its first failure:\n{reasons[0]}")
@@ -111,6 +118,7 @@ def _summarise(episodes: Sequence[Episode]) -> Metrics:
         "completion_length": tokens / len(episodes),
         "truncated_fraction": statistics.fmean(episode.finish == "length" for episode in episodes),
         "reward_failures": sum(bool(episode.failures) for episode in episodes),
+        "reward_missing": len(episodes) - len(rewards),
     }
     for name in sorted({name for episode in episodes for name in episode.scores}):
         metrics[f"rewards/{name}"] = statistics.fmean(each.scores[name] for each in episodes if name in each.scores)

@@ -40,7 +40,7 @@ class Health:
 
     def _signs(self) -> Iterator[tuple[str, str]]:
         if (flat := self._mean("flat_fraction")) > 0.5:
-            remedy = "If the task is not yet learned, raise rollout.group_size, or set rollout.extra_rounds"
+            remedy = "If the task is not yet learned, raise rollout.group_size or rollout.extra_rounds"
             yield "flat", f"{flat:.0%} of the groups had equal rewards, and taught nothing. {remedy}."
         if (cut := self._mean("truncated_fraction")) > 0.5:
             remedy = "Raise rollout.max_new_tokens" + " or environment.max_turns" * bool(self._mean("turns"))

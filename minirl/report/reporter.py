@@ -67,9 +67,16 @@ class Reporter:
             logger.log(metrics)
         if metrics["step"] == self._steps:
             self.folder.flush()
-        parts = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        parts = [_shown(name, metrics) for name in _SHOWN if metrics.get(name) is not None]
         if 0 < metrics["step"] == self._first_step:
             parts.append("(from the checkpoint)")
         say("  ".join([f"step {metrics['step']:>{len(str(self._steps))}}/{self._steps}", *parts]))
         for note in [*notes, *gradient_notes(metrics), *self._health.warnings(metrics)]:
             say(textwrap.indent(note, "  "))
+
+
+def _shown(name: str, metrics: Metrics) -> str:
+    """A mean reward never stands without the number of episodes that failed, or that it leaves out."""
+    counts = {"failed": metrics.get(f"{name}_failures"), "left out": metrics.get(f"{name}_missing")}
+    remarks = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    return _SHOWN[name].format(metrics[name]) + (f" ({remarks})" if remarks else "")

@@ -10,6 +10,7 @@ import queue
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from typing import Literal
 
 from minirl.base.clock import clock
 from minirl.base.errors import UserError
@@ -47,7 +48,7 @@ class Environment:
         self._tokenizer, self._arguments = tokenizer, arguments
         self._workers = _start(self._config, self._config.workers)
         [self._signature] = self._workers.signatures
-        self._pending: dict[Future[Reply | Failure], Episode] = {}
+        self._pending: dict[Future[Reply | Failure], tuple[Episode, bool]] = {}  # and whether its turn was cut off
         self._answered: queue.SimpleQueue[Future[Reply | Failure]] = queue.SimpleQueue()
 
     def check(self, first: Prompt) -> list[str]:
@@ -76,16 +77,20 @@ class Environment:
             yield from (episode for episode in self._hear(prompts, wait=True) if episode.finish)
 
     def _ask(self, episodes: list[Episode], prompts: Mapping[int, Prompt]) -> list[Episode]:
-        """Hands on the turns that came to their end. Gives the episodes that were cut off instead."""
+        """Send each episode's last turn to the environment, and return the episodes that have ended without it.
+
+        A function judges a turn that was cut off like any other, or the model could escape it by never finishing.
+        No tool is called for such a turn.
+        """
         for episode in episodes:
             episode.turns.append({"role": "assistant", "content": self._tokenizer.completion_text(episode.last_turn)})
             if self._config.function:
                 episode.scores.setdefault(ENVIRONMENT, 0.0)
-            if episode.finish == "stop":
-                episode.finish = None
+            if episode.finish == "stop" or self._config.function:
                 call = Call(0, self._arguments.of(self._signature, [episode], prompts[episode.group]))
                 future = self._workers.submit(call)
-                self._pending[future] = episode
+                self._pending[future] = episode, episode.finish == "length"
+                episode.finish = None
                 future.add_done_callback(self._answered.put)
         return [episode for episode in episodes if episode.finish]
 
@@ -97,22 +102,25 @@ class Environment:
                 futures.append(self._answered.get(timeout=0.2))
             progress.check_stop()
         futures += [self._answered.get() for _ in range(self._answered.qsize())]
-        episodes = [self._pending.pop(future) for future in futures]
-        for episode, future in zip(episodes, futures, strict=True):
-            self._go_on(episode, result_of(future), prompts[episode.group])
+        episodes = []
+        for future in futures:
+            episode, was_cut_off = self._pending.pop(future)
+            self._go_on(episode, result_of(future), prompts[episode.group], was_cut_off)
+            episodes.append(episode)
         return episodes
 
-    def _go_on(self, episode: Episode, reply: Reply | Failure, prompt: Prompt) -> None:
+    def _go_on(self, episode: Episode, reply: Reply | Failure, prompt: Prompt, was_cut_off: bool) -> None:
+        finish: Literal["stop", "length"] = "length" if was_cut_off else "stop"  # if the episode ends with this turn
         if isinstance(reply, Failure):
             if self._config.function:
-                episode.finish, episode.failures[ENVIRONMENT] = "stop", reply.reason
+                episode.finish, episode.failures[ENVIRONMENT] = finish, reply.reason
                 return
             reply = Reply([{"role": "tool", "content": f"Error: the call failed. {reply.reason}"}])
         if self._config.function:
             episode.scores[ENVIRONMENT] += reply.reward
             episode.state = reply.state
-        if not reply.messages:
-            episode.finish = "stop"
+        if was_cut_off or not reply.messages:
+            episode.finish = finish
             return
         ids = observation_ids(prompt.row, prompt.messages + episode.turns[:-1], reply.messages, self._tokenizer)
         if episode.turns_taken >= self._config.max_turns or len(episode.completion_ids + ids) >= self._max_new_tokens:

@@ -18,6 +18,7 @@ from minirl.data.prompts import Prompt
 from minirl.functions.results import Failure, Score, check_weighted
 from minirl.functions.worker import Call, Program
 from minirl.functions.workers import Workers, result_of
+from minirl.rollout import failures, reward_model
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.reward_model import RewardModel
 
@@ -34,6 +35,7 @@ class Rewards:
         """Starts the workers."""
         self.specs, self.model, self._arguments = config.functions, model, arguments
         self.names, self._weights = _short_names(self.specs), config.weights or [1.0] * len(self.specs)
+        self.drops_failures = config.on_failure == "drop"
         program = Program("reward.functions", self.specs, config.timeout_seconds)
         self._workers = Workers(program, config.workers if self.specs else 0, config.concurrency)
         self.signatures = self._workers.signatures
@@ -78,6 +80,19 @@ class Rewards:
             if all(name in episode.failures for episode in episodes):
                 what = f"The reward function {name}" if name in self.specs else name
                 raise SharedError(f"{what} failed on all {len(episodes)} completions.\n{reason}")
+
+    def settle_failures(self, episodes: Sequence[Episode], prompts: Mapping[int, Prompt]) -> None:
+        """Given a whole step's or evaluation's episodes from all ranks, apply `reward.on_failure`."""
+        failures.fail_unscored(episodes, prompts)
+        if not self.drops_failures:
+            names = dict(zip(self.specs, self.names, strict=True))
+            failures.give_lowest(episodes, names | {name: name for name in (ENVIRONMENT, reward_model.NAME)})
+
+    def differ_within(self, group: Sequence[Episode]) -> bool:
+        """Return whether some episode of a group will rank above another."""
+        scored = {episode.reward for episode in group if not episode.failures} - {None}
+        ranks_a_failure = not self.drops_failures and any(episode.failures for episode in group)
+        return len(scored) > 1 or (bool(scored) and ranks_a_failure)
 
     def arguments(self, function: int, episodes: Sequence[Episode], prompt: Prompt) -> dict[str, Any]:
         return self._arguments.of(self.signatures[function], episodes, prompt)

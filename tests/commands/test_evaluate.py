@@ -65,6 +65,28 @@ def test_the_lines_say_what_passes(recipe, tmp_path, capsys, monkeypatch):
     assert "pass@1    0.000 ± 0.000" in said
 
 
+def test_each_of_several_functions_gets_its_own_pass_rates(evaluate, tmp_path):
+    (tmp_path / "r.py").write_text("def right(completion_ids, completion): return 1 if completion_ids[0] % 2 else None")
+    flags = "--reward.functions", "r.py:right", "length_penalty", "--samples", 2
+    summary, lines = evaluate(*flags)
+    rights = [line["completion_ids"][0] % 2 for line in lines]
+    assert 0 < summary["pass@1/right"] == pytest.approx(statistics.fmean(rights)) and "pass@1" not in summary
+    assert summary["rewards/right_missing"] == rights.count(0) > 0
+    lengths = [len(line["completion_ids"]) for line in lines]
+    assert summary["rewards/length_penalty"] == pytest.approx(-statistics.fmean(lengths) / 20)
+    summary, lines = evaluate(*flags, "--pass-reward", 0)
+    assert summary["pass@1"] == pytest.approx(statistics.fmean(line["reward"] >= 0 for line in lines))
+
+
+@pytest.mark.parametrize("otherwise", ["None", "1 / 0"])
+def test_a_completion_that_fails_or_gets_no_score_lowers_the_mean_and_never_passes(evaluate, tmp_path, otherwise):
+    (tmp_path / "r.py").write_text(f"def f(completion): return 1 if len(completion) % 2 else {otherwise}")
+    summary, lines = evaluate("--reward.functions", "r.py:f", "--pass-reward", 0)
+    rights = [len(line["completion"]) % 2 for line in lines]
+    assert summary["reward"] == summary["pass@1"] == pytest.approx(statistics.fmean(rights))
+    assert summary["reward_failures"] == rights.count(0) > 0
+
+
 def test_greedy_is_transformers(evaluate, folder):
     model = tiny.load_reference(folder)
     for line in evaluate("--greedy")[1]:
@@ -93,6 +115,7 @@ def test_three_ranks_equal_one_even_with_fewer_completions_than_ranks(evaluate, 
         ("--output train.jsonl", "already exists"),
         ("--greedy --samples 2", "all the same"),
         ("--data.eval", "no held-out rows"),
+        ("--algorithm sft --reward.functions", "no reward to measure"),
         ("--sample 2", "Did you mean --samples"),
         ("--system.memory-limit-gib 0.01", "Sampling needs"),
     ],

@@ -35,7 +35,9 @@ def test_a_run_goes_on_as_it_did_in_the_release(name, capsys):
         shutil.rmtree(f"runs/{name}/{later}")
     main(["train", f"{name}.toml"])
     assert "resuming from step 2" in capsys.readouterr().out
-    tiny.Run(Path("runs", name)).assert_same(tiny.Run(RELEASE / "runs" / name), RELEASE / "model")
+    ours, theirs = tiny.Run(Path("runs", name)), tiny.Run(RELEASE / "runs" / name)
+    ours.metrics = [{key: line[key] for key in old} for line, old in zip(ours.metrics, theirs.metrics, strict=True)]
+    ours.assert_same(theirs, RELEASE / "model")
 
 
 @pytest.mark.parametrize("name", RUNS)

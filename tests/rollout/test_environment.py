@@ -81,9 +81,9 @@ def test_an_environment_gives_messages_rewards_and_the_end(converse, flags, devi
     run = converse(COUNTING, "--reward.functions", *flags.split(), device=device)
     for sample in run.samples:
         said = [turn["content"] for turn in sample["turns"][::2]]
-        answered = said[:-1] if sample["completion_ids"][-1] not in (1, *range(30, 40)) else said
-        assert sample["reward"] == sample["rewards"]["environment"] == sum(len(text) % 3 for text in answered)
-        assert (sample["finish"] == "stop") == (len(answered) == 3)
+        was_cut_off = sample["completion_ids"][-1] not in (1, *range(30, 40))
+        assert sample["reward"] == sample["rewards"]["environment"] == sum(len(text) % 3 for text in said)
+        assert (sample["finish"] == "stop") == (len(said) == 3 and not was_cut_off)
         observed = [token for token, own in zip(sample["completion_ids"], sample["sampled"], strict=True) if not own]
         assert observed == [6, 9, 10, 1, 7] * (len(said) - 1)
         assert len(sample["completion_ids"]) <= 40 and sample["sampled"][-1]
@@ -134,7 +134,7 @@ def test_other_episodes_decode_on_while_one_waits(converse, tmp_path):
 def test_an_environment_that_fails_costs_only_that_episode(converse, fault, capsys):
     source = f"def f(completion, kind): return {fault} if kind == 'flat' and len(completion) % 2 else None"
     run = converse(source, "--environment.timeout-seconds", 0.5, "--rollout.prompts-per-step", 10, "--data.eval")
-    assert 0 < run.steps[0]["reward_failures"] == sum(sample["reward"] is None for sample in run.samples) <= 6
+    assert 0 < run.steps[0]["reward_failures"] == sum("failures" in sample for sample in run.samples) <= 6
     assert "environment failed on" in capsys.readouterr().out
 
 
