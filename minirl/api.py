@@ -65,7 +65,11 @@ class Sampler:
     """Samples from `config.model.path` as a run would: by its `rollout`, `data` and `system` settings."""
 
     def __init__(self, config: Config, *, device: torch.device | str | None = None) -> None:
-        self._config = config = recipe.checked(config, "plan")
+        # A sampler needs no other model and no advantages, so only its own sections of the settings are checked.
+        alone = recipe.configure(settings={"algorithm": "reinforce_pp", "loss.kl_coef": 0.0})
+        rollout = replace(config.rollout, extra_rounds=0, extra_groups=0)
+        alone = replace(alone, model=config.model, data=config.data, rollout=rollout, system=config.system)
+        self._config = config = recipe.checked(alone, "plan")
         self._source, self._device = read_source("model.path", config.model.path, language_model=True), _device(device)
         self._source.tokenizer.follow(config.data)
         machine = Ranks(0, [0], self._device).machine()

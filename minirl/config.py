@@ -261,7 +261,7 @@ class RunConfig:
     hub_repo: str = ""
     """OWNER/NAME on the hub, to upload `model/` to at the end. The token is checked at the start."""
     hub_private: bool = True
-    """Whether that repository is made private, if it is new."""
+    """Whether that repository has to be private. A new one is made so, and a public one is refused."""
     trial_steps: int = 0
     """Above 0, only take this many steps at maximum lengths, with random weights and made-up rows, and save nothing."""
 

@@ -114,8 +114,11 @@ class Run:
             return
         if left := len(by_group(self.carried)):
             say(f"warning: run.steps was lowered, which has left {left} carried groups untrained in the checkpoint.")
-        if totals := self._speed.totals():
-            say(largest_waste(totals, job.setup, job.plan))
+        if self.reporter.gradients_were_zero == {True}:
+            say("warning: every gradient was 0, so these steps taught the model nothing. The notes above say why.")
+        elif totals := self._speed.totals():
+            capacity = job.functions.rewards.capacity_settings if job.functions else ""
+            say(largest_waste(totals, job.setup, job.plan, capacity))
         self.reporter.draw_curves()
         say(f"The trained model is in {job.folder.model}")
         if job.config.run.hub_repo:

@@ -74,3 +74,18 @@ def test_the_sampler_and_the_model_alone(folder, device):
 def test_an_episode_that_does_not_say_which_tokens_were_sampled_is_refused(folder):
     with pytest.raises(minirl.UserError, match="`sampled` needs"):
         minirl.Model(folder, device="cpu")([minirl.Episode(0, 0, [9], [10, 11], [True])])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"loss.kl_coef": 0.1},
+        {"algorithm": "distill", "model.teacher": "unread"},
+        {"algorithm": "sft"},
+        {"algorithm": "dapo", "rollout.group_size": 1},
+    ],
+)
+def test_a_sampler_takes_the_config_of_any_run(folder, settings):
+    config = minirl.configure(settings={"model.path": folder, "rollout.max_new_tokens": 3} | settings)
+    episodes = minirl.Sampler(config, device="cpu").sample(["w9"])
+    assert len(episodes) == config.rollout.group_size and all(episode.finish for episode in episodes)

@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 import json
 import os
 import re
@@ -125,6 +126,9 @@ def test_the_python_page_runs_and_has_every_public_name(recipe, tmp_path, monkey
         exec(block.replace('"quickstart"', repr(str(recipe))), names := {})
     assert len(tiny.Run(tmp_path / "runs/api").steps) == 2 and names["losses"].abs().sum() > 0
     assert all(f"`{name}" in page("python.md") for name in minirl.__all__)
+    for function in (minirl.Sampler, minirl.Sampler.sample, minirl.Model, minirl.Model.forward):
+        parameters = inspect.signature(function).parameters.values()
+        assert f"*, {next(x.name for x in parameters if x.kind is x.KEYWORD_ONLY)}=" in page("python.md")
 
 
 def test_the_patch_in_fork_it_applies_and_trains(recipe, tmp_path, train):

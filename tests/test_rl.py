@@ -132,6 +132,7 @@ def test_a_step_with_nothing_to_learn_completes_and_says_why(train, folder, tmp_
     assert not run.change_from(folder).any()
     output = capsys.readouterr().out
     assert said in output
+    assert "every gradient was 0" in output and "waste" not in output
     assert (f"completion = {run.samples[0]['completion']!r}" in output and "kind = '" in output) == (body != "0.1")
 
 

@@ -80,7 +80,8 @@ class EpisodeLog:
             brief.maxstring, brief.maxlist = 2000, 12
             for function, name in enumerate(self._rewards.specs):
                 arguments = self._rewards.arguments(function, episodes[:1], first)
-                notes.append("\n".join([name, *(f"  {key} = {brief.repr(value)}" for key, value in arguments.items())]))
+                shown = {key: "***" if key in self._rewards.secrets.names else x for key, x in arguments.items()}
+                notes.append("\n".join([name, *(f"  {key} = {brief.repr(value)}" for key, value in shown.items())]))
 
 
 def sample_line(episode: Episode, tokenizer: Tokenizer) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The exported model's upload. The token is huggingface_hub's affair, and no setting holds it."""
 
 import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,18 @@ from minirl.base.progress import for_up_to, progress
 from minirl.config import Config
 from minirl.data.tables import is_hub_name
 from minirl.engine.run_folder import RunFolder
+from minirl.model.folder import DESCRIPTION_FILES, INDEX_FILE, weight_files
 
 _ANSWER_SECONDS, _UPLOAD_SECONDS = 60, 6 * 3600
+_CARD = "README.md"
+# An earlier model's files would be loaded with the new one, or in its place: transformers prefers a single file of
+# weights to shards, and an adapter to both.
+_REPLACED = (
+    *DESCRIPTION_FILES,
+    *("model.safetensors", "model-?????-of-?????.safetensors", INDEX_FILE),
+    *("pytorch_model.bin", "pytorch_model-?????-of-?????.bin", "pytorch_model.bin.index.json"),
+    *("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"),
+)
 
 
 def prepare_upload(config: Config) -> None:
@@ -28,16 +39,43 @@ def prepare_upload(config: Config) -> None:
 
 
 def upload(config: Config, run: RunFolder) -> None:
+    """Send the export's own files in one commit, which also deletes what is left of an earlier model."""
     problem = f"The model is safe in {run.model}, but its upload failed. The same command tries again."
     with hub_errors(problem), progress.shown_by(for_up_to(_UPLOAD_SECONDS)):
-        (run.model / "README.md").write_text(_card(config, run.last_metrics()), encoding="utf-8")
         name = _create(api := HfApi(), config)
-        api.upload_folder(repo_id=name, folder_path=run.model, commit_message="Train with minirl")
+        files = [*DESCRIPTION_FILES, INDEX_FILE, *(path.name for path in weight_files(run.model))]
+        if not (card := run.model / _CARD).exists() or _is_ours(card):
+            card.write_bytes(_signed(_card(config, run.last_metrics()).encode()))
+        if not api.file_exists(name, _CARD) or _is_ours(Path(api.hf_hub_download(name, _CARD))):
+            files.append(_CARD)
+        api.upload_folder(
+            repo_id=name,
+            folder_path=run.model,
+            allow_patterns=files,
+            delete_patterns=list(_REPLACED),
+            commit_message="Train with minirl",
+        )
     say(f"It is on the hub as {name}")
 
 
 def _create(api: HfApi, config: Config) -> str:
-    return api.create_repo(config.run.hub_repo, private=config.run.hub_private, exist_ok=True).repo_id
+    name = api.create_repo(config.run.hub_repo, private=config.run.hub_private, exist_ok=True).repo_id
+    if config.run.hub_private and not api.model_info(name).private:
+        raise UserError(
+            "It is public, but run.hub_private is true. Make it private on the hub, give another --run.hub-repo, "
+            "or, to publish the model, give --run.hub-private false."
+        )
+    return name
+
+
+def _signed(card: bytes) -> bytes:
+    """Add a checksum, by which a card that the user has written or edited is told from one that we made."""
+    return card + b"\n<!-- minirl replaces this card unless it is edited: %08x -->\n" % zlib.crc32(card)
+
+
+def _is_ours(card: Path) -> bool:
+    content = card.read_bytes()
+    return content == _signed(content.rpartition(b"\n<!--")[0])
 
 
 def _card(config: Config, metrics: Mapping[str, Any]) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 from minirl.base.console import say
 from minirl.base.errors import require_extra, without_tokens
 from minirl.base.progress import for_up_to, progress
+from minirl.base.secrets import without_secrets
 from minirl.config import Config, flatten
 
 _CLOSING_SECONDS = 60
@@ -35,10 +36,11 @@ def _wandb(config: Config, first_step: int) -> Iterator[_Write]:
         id=id_file.read_text().strip(),
         resume="allow",
         dir=folder,
-        settings=wandb.Settings(console="off", silent=True),
+        # Its metadata would hold the command line, and its copy of the code a recipe. Either may have a key in it.
+        settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, save_code=False, disable_git=True),
     )
     try:
-        run.config.update(flatten(config), allow_val_change=True)
+        run.config.update(without_secrets(flatten(config)), allow_val_change=True)
         yield lambda step, values: run.log(values, step=step, commit=True)  # it ignores a step that it already has
     finally:
         run.finish()

@@ -39,6 +39,7 @@ class Reporter:
         """Only one rank `speaks`."""
         self.folder, self.speaks, self._config, self._steps = folder, speaks, config, config.run.steps
         self.notes: list[str] = []  # they wait for the step's line
+        self.gradients_were_zero: set[bool] = set()  # over the steps that updated the policy
         self._health, self._loggers, self._first_step = Health(), list[Logger](), 0
 
     @contextlib.contextmanager
@@ -62,6 +63,8 @@ class Reporter:
         notes, self.notes = self.notes, []
         if not self.speaks or len(metrics) == 1:  # step 0, with no evaluation
             return
+        if metrics.get("grad_norm") is not None:
+            self.gradients_were_zero.add(metrics["grad_norm"] == 0)
         self.folder.log_metrics(metrics)
         for logger in self._loggers:
             logger.log(metrics)

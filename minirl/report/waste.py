@@ -17,14 +17,15 @@ class _Waste(NamedTuple):
     remedy: str
 
 
-def largest_waste(totals: Totals, setup: Setup, plan: Plan) -> str:
-    waste = max(_wastes(totals, setup, plan))
+def largest_waste(totals: Totals, setup: Setup, plan: Plan, reward_capacity: str) -> str:
+    """`reward_capacity` names the settings that bound how many calls of the reward functions run at once."""
+    waste = max(_wastes(totals, setup, plan, reward_capacity))
     if (share := waste.seconds / totals["seconds"]) < _WORTH_A_WORD:
         return f"Little time was wasted: no setting would save {_WORTH_A_WORD:.0%} of it."
     return f"The largest waste, up to {share:.0%} of the steps' time, was {waste.what}. {waste.remedy}."
 
 
-def _wastes(totals: Totals, setup: Setup, plan: Plan) -> Iterator[_Waste]:
+def _wastes(totals: Totals, setup: Setup, plan: Plan, reward_capacity: str) -> Iterator[_Waste]:
     work = "rollout.prompts_per_step" if setup.samples else "data.tokens_per_step"
     yield _Waste(totals["rank_wait_seconds"], "waiting for other ranks", f"A higher {work} evens out their work")
     if again := min(plan.activation_checkpointing / setup.shapes["policy"].blocks, 1):
@@ -38,7 +39,7 @@ def _wastes(totals: Totals, setup: Setup, plan: Plan) -> Iterator[_Waste]:
     if plan.sampler_memory == "release":
         remedy = 'If memory allows, set system.sampler_memory = "keep"'
         yield _Waste(totals["refresh_seconds"], "setting the sampler up again", remedy)
-    remedy = "Raise reward.workers, or lower reward.timeout_seconds if calls run into it"
+    remedy = f"Raise {reward_capacity}, or lower reward.timeout_seconds if calls run into it"
     yield _Waste(totals["reward_wait_seconds"], "waiting for rewards", remedy)
     remedy = "Raise environment.workers, or environment.concurrency if it is async"
     yield _Waste(totals["environment_wait_seconds"], "waiting for the environment", remedy)

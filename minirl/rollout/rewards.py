@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from minirl.base.clock import clock
 from minirl.base.errors import SharedError
+from minirl.base.secrets import Secrets
 from minirl.config import RewardConfig
 from minirl.data.episode import ENVIRONMENT, Episode, by_group
 from minirl.data.prompts import Prompt
@@ -36,6 +37,7 @@ class Rewards:
         self.specs, self.model, self._arguments = config.functions, model, arguments
         self.names, self._weights = _short_names(self.specs), config.weights or [1.0] * len(self.specs)
         self.drops_failures = config.on_failure == "drop"
+        self.secrets = Secrets(config.arguments)
         program = Program("reward.functions", self.specs, config.timeout_seconds)
         self._workers = Workers(program, config.workers if self.specs else 0, config.concurrency)
         self.signatures = self._workers.signatures
@@ -44,6 +46,12 @@ class Rewards:
         """That every data set has the columns that the functions need. Gives warnings."""
         warnings = [each for found in map(self._arguments.check, self.specs, self.signatures) for each in found]
         return warnings + self._arguments.check_answers(dict(zip(self.specs, self.signatures, strict=True)))
+
+    @property
+    def capacity_settings(self) -> str:
+        """The settings that bound how many calls of these functions run at once."""
+        settings = {"reward.concurrency" if signature.is_async else "reward.workers" for signature in self.signatures}
+        return " or ".join(sorted(settings))
 
     def close(self) -> None:
         self._workers.close()
@@ -112,11 +120,11 @@ class Rewards:
             name, result = self.names[function], result_of(future)
             for episode, score in zip(episodes, [result] if isinstance(result, Failure) else result, strict=True):
                 if isinstance(score := check_weighted(score, self._weights[function]), Failure):
-                    episode.failures[self.specs[function]] = score.reason
+                    episode.failures[self.specs[function]] = self.secrets.strike(score.reason)
                     continue
                 episode.scores |= {} if score.value is None else {name: score.value}
                 episode.scores |= {f"{name}/{key}": value for key, value in score.metrics.items()}
-                episode.extras |= score.extras
+                episode.extras |= self.secrets.strike(score.extras)
 
     def _total(self, episode: Episode) -> float | None:
         weights = zip([ENVIRONMENT, *self.names], [1.0, *self._weights], strict=True)

@@ -4,6 +4,7 @@ from unittest import mock
 
 import huggingface_hub
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 
 from minirl.report import hub
 
@@ -15,6 +16,8 @@ def api(monkeypatch):
     monkeypatch.setattr(hub, "get_token", lambda: TOKEN)
     monkeypatch.setattr(hub, "HfApi", mock.create_autospec(huggingface_hub.HfApi))
     hub.HfApi.return_value.create_repo.return_value.repo_id = "me/sums"
+    hub.HfApi.return_value.model_info.return_value.private = True
+    hub.HfApi.return_value.file_exists.return_value = False
     return hub.HfApi.return_value
 
 
@@ -57,3 +60,43 @@ def test_a_finished_run_is_uploaded_when_asked(train, api):
     run = train("--run.hub-repo", "me/sums")
     assert api.upload_folder.call_args.kwargs["folder_path"] == run.path / "model"
     assert f"{run.metrics[-1]['eval_reward']:.4g}" in (run.path / "model" / "README.md").read_text()
+
+
+def test_a_public_repository_is_refused_at_the_start_unless_it_is_meant(train, api, capsys):
+    api.model_info.return_value.private = False
+    with pytest.raises(SystemExit, match=r"^1$"):
+        train("--run.hub-repo", "me/sums")
+    printed = capsys.readouterr()
+    assert "--run.hub-private false" in printed.err and "step 1" not in printed.out
+    train("--run.hub-repo", "me/sums", "--run.hub-private", "false")
+    api.upload_folder.assert_called_once()
+
+
+def sent(api):
+    options = api.upload_folder.call_args.kwargs
+    names = [path.name for path in options["folder_path"].iterdir()]
+    return set(filter_repo_objects(names, allow_patterns=options["allow_patterns"]))
+
+
+def test_only_the_export_goes_up_and_it_replaces_an_earlier_model(train, api):
+    model = train().path / "model"
+    exported = {path.name for path in model.iterdir()}
+    for stray in (".env", "notes.txt", "model-old.safetensors"):
+        (model / stray).write_text("private")
+    train("--run.hub-repo", "me/sums")
+    assert sent(api) == exported | {"README.md"}
+    stale = ["model.safetensors", "model-00002-of-00009.safetensors", "pytorch_model.bin", "chat_template.jinja"]
+    kept = ["README.md", "LICENSE", "older/model.safetensors", "model-q4.gguf"]
+    patterns = api.upload_folder.call_args.kwargs["delete_patterns"]
+    assert list(filter_repo_objects(stale + kept, allow_patterns=patterns)) == stale
+
+
+def test_a_card_that_the_user_wrote_or_edited_is_kept(train, api, tmp_path):
+    card, on_the_hub = train("--run.hub-repo", "me/sums").path / "model/README.md", tmp_path / "on-the-hub.md"
+    ours = card.read_text()
+    api.file_exists.return_value, api.hf_hub_download.return_value = True, str(on_the_hub)
+    for text, is_replaced in [(ours, True), (ours.replace("Trained", "Proudly trained"), False), ("# Mine", False)]:
+        on_the_hub.write_text(text)
+        card.write_text(text)
+        train("--run.hub-repo", "me/sums")
+        assert (card.read_text(), "README.md" in sent(api)) == (text, is_replaced)

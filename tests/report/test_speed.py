@@ -76,6 +76,15 @@ def test_the_run_ends_with_the_setting_that_addresses_its_largest_waste(
     assert setting in said
 
 
+def test_the_advice_for_an_async_judge_names_its_concurrency(train, monkeypatch, capsys, tmp_path):
+    (tmp_path / "judge.py").write_text("async def f(completion): return len(completion)")
+    slow_down(monkeypatch, Rewards, "_collect")
+    train(
+        "--reward.functions", f"{tmp_path}/judge.py:f", "--run.steps", 2, "--rollout.max-new-tokens", 1, "--data.eval"
+    )
+    assert "Raise reward.concurrency, or" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("flags", "setting"),
     [

@@ -1,0 +1,70 @@
+"""A key in `reward.arguments` is in no output of a run, but for files that only their owner can read."""
+
+import stat
+import sys
+
+import pytest
+
+from minirl.base.secrets import Secrets
+
+KEY = "made-up/key+0123456789"
+MARK = "0123456789"  # which any spelling of the key keeps
+CARELESS = """
+from urllib.parse import quote_plus
+def judge(completion, api_key):
+    if len(completion) % 3 == 0:
+        raise OSError(f"401 for /score?key={quote_plus(api_key)}")
+    return {"score": 0, "request": {"headers": [f"Bearer {api_key}"]}}
+"""
+
+
+def assert_only_the_owner_can_find_it(folder):
+    holders = [path for path in folder.rglob("*") if path.is_file() and MARK.encode() in path.read_bytes()]
+    assert [path for path in holders if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
+
+
+def test_a_key_reaches_no_console_log_checkpoint_or_logger(train, tmp_path, monkeypatch, capfd):
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "CONFIG_DIR": tmp_path,
+        "CACHE_DIR": tmp_path,
+    }.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    (tmp_path / "judge.py").write_text(CARELESS)
+    flags = "--reward.functions", f"{tmp_path}/judge.py:judge", "--run.loggers", "wandb", "tensorboard"
+    for steps in (1, 2):  # the resume changes the key
+        arguments = "--reward.arguments", f"api_key={KEY}{steps}"
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+        run = train(*flags, *arguments, "--run.steps", steps)
+    output = "".join(capfd.readouterr())
+    assert "401 for /score?key=***" in output and "api_key = '***'" in output and MARK not in output
+    assert list(run.path.glob("wandb/*/*.wandb")) and any("extras" in sample for sample in run.samples)
+    assert_only_the_owner_can_find_it(run.path)
+
+
+@pytest.mark.parametrize(
+    "flags", [[KEY], [f"api_key={KEY}", "--run.steps", "many"], [f"api_key={KEY}", "--no-such", "1"]]
+)
+def test_a_mistake_in_the_settings_does_not_show_a_key(train, capfd, flags):
+    with pytest.raises(SystemExit, match=r"^1$"):
+        train("--reward.arguments", *flags)
+    assert MARK not in "".join(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("entry", "text", "expected"),
+    [
+        ("scale=2", "line 2", "line 2"),
+        ('headers={"Authorization": "Bearer abcdef12"}', "bad key abcdef12", "bad key ***"),
+        (
+            "url=https://judge.example/v1?key=abcdef12&x=1",
+            "with url: /v1?key=abcdef12&x=1",
+            "with url: /v1?key=***&x=1",
+        ),
+        ("url=https://me:abcdef12@judge.example", "password abcdef12", "password ***"),
+        ("key=12345678", "bad key 12345678", "bad key ***"),
+    ],
+)
+def test_a_key_is_struck_wherever_it_sits_in_a_value(entry, text, expected):
+    assert Secrets([entry]).strike(text) == expected
