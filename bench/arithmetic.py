@@ -107,7 +107,9 @@ def rl_settings(folder: Path, seed: int, start: Path) -> dict[str, Any]:
 
 def reinforce(folder: Path, seed: int, algorithm: str, start: Path) -> dict[int, float]:
     """The run's own measure of held-out accuracy, by step."""
-    settings = rl_settings(folder, seed, start) | ({"critic.lr": 3e-4} if algorithm == "ppo" else {})
+    settings = rl_settings(folder, seed, start) | (
+        {"critic.lr": 3e-4, "optim.mini-batches": 1} if algorithm == "ppo" else {}
+    )
     return {line["step"]: line["eval_reward"] for line in train(folder, algorithm, settings) if "eval_reward" in line}
 
 

@@ -17,7 +17,7 @@ def settings(name: str, root: Path, steps: int) -> list[str]:
     if not (folder / "train.jsonl").exists():  # in a process of its own, which gives the card's memory back
         subprocess.run([sys.executable, BENCH / "workload.py", name, folder], check=True)
     values = {"model.path": folder / "model", "data.train": folder / "train.jsonl", "optim.lr": 1e-6}
-    values |= {"run.steps": steps, "run.keep-checkpoints": 0}
+    values |= {"run.steps": steps, "run.keep-checkpoints": 0, "optim.mini-batches": 1}
     if name == "sft":
         values |= {"algorithm": "sft", "data.tokens-per-step": 32768}
     else:

@@ -7,21 +7,34 @@ from typing import Any, Literal
 
 from minirl.config import Algorithm, Config, flatten, override
 
+# With one update a step every ratio is 1, and the clips and caps that define these methods never act.
+_SEVERAL_UPDATES = {"optim.mini_batches": 4}
 # What each changes in `config.py`'s defaults.
 ALGORITHMS: dict[Algorithm, dict[str, Any]] = {
     "grpo": {},  # Shao et al., 2024. As in TRL, the average is over tokens and there is no KL term
     "dr_grpo": {"loss.advantage": "group_mean", "loss.average": "constant"},  # Liu et al., 2025
-    "dapo": {"loss.clip_high": 0.28, "rollout.extra_rounds": 4, "reward.overlong_penalty": 1.0},  # Yu et al., 2025
+    "dapo": {  # Yu et al., 2025
+        "loss.clip_high": 0.28,
+        "rollout.extra_rounds": 4,
+        "reward.overlong_penalty": 1.0,
+        **_SEVERAL_UPDATES,
+    },
     "gspo": {  # Zheng et al., 2025
         "loss.surrogate": "sequence_clip",
         "loss.clip_low": 3e-4,
         "loss.clip_high": 4e-4,
         "loss.average": "sequence",
+        **_SEVERAL_UPDATES,
     },
-    "cispo": {"loss.surrogate": "capped_weight"},  # MiniMax, 2025
+    "cispo": {"loss.surrogate": "capped_weight", **_SEVERAL_UPDATES},  # MiniMax, 2025
     "rloo": {"loss.advantage": "leave_one_out", "loss.average": "constant"},  # Ahmadian et al., 2024
     "reinforce_pp": {"loss.advantage": "whitened_return", "loss.kl_coef": 0.01, "loss.kl_in": "reward"},  # Hu, 2025
-    "ppo": {"loss.advantage": "gae", "loss.kl_coef": 0.01, "loss.kl_in": "reward"},  # Schulman et al., 2017
+    "ppo": {  # Schulman et al., 2017
+        "loss.advantage": "gae",
+        "loss.kl_coef": 0.01,
+        "loss.kl_in": "reward",
+        **_SEVERAL_UPDATES,
+    },
     "distill": {"loss.advantage": "teacher"},  # Agarwal et al., 2024
     "sft": {"optim.lr": 2e-5, "run.epochs": 3.0},
     "reward_model": {"optim.lr": 1e-5, "run.epochs": 3.0},

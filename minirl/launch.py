@@ -77,6 +77,10 @@ def as_a_rank(
             outcome = error
             if ranks.is_first and isinstance(error, SharedError):
                 tell(error)
+        except BaseException:
+            if ranks.count == 1:  # so that a program can start another run. Several ranks are the watchdog's to end
+                ranks.leave()
+            raise
         ranks.meet()  # torchrun ends every rank as soon as one exits with an error
     ranks.leave()
     if outcome:

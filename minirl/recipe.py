@@ -38,7 +38,7 @@ Settings = dict[str, Any]  # by dotted name
 # A run's `config.toml` begins with these lines. In format 1 it has only the first.
 RUN_HEADER = "# The settings of a minirl run. To repeat it, give this file as the recipe, with another --run.dir.\n"
 FORMAT_LINE = "# Format 2. What minirl chose by itself is in comments, and is chosen anew at each start.\n"
-_NOT_METHOD = ("optim.lr", "run.epochs")  # an algorithm's defaults for these do not make it another method
+_NOT_METHOD = ("optim.lr", "optim.mini_batches", "run.epochs")  # an algorithm's defaults for these do not define it
 Completion = Callable[[Config], Config]
 
 
@@ -98,6 +98,8 @@ def _fill_in(settings: Settings) -> Config:
     config = defaults(settings.get("algorithm", Config.algorithm))
     if "run.steps" in settings:
         config = override(config, {"run.epochs": 0.0})
+    groups = max(settings.get("rollout.prompts_per_step", config.rollout.prompts_per_step), 1)
+    config = override(config, {"optim.mini_batches": min(config.optim.mini_batches, groups)})  # a group stays whole
     return replace(override(config, settings), given=tuple(settings))
 
 

@@ -6,9 +6,11 @@ import statistics
 import pytest
 import torch
 
+import minirl
 from minirl import recipe as recipes
 from tests import plain, tiny
 
+ONE = "--optim.mini-batches 1"
 SEVERAL = "--optim.mini-batches 2 --optim.ppo-epochs 2"
 PPO = "--algorithm ppo --critic.lr 1e-3"
 TOY = """--reward.functions {here}/reward.py:even_words --run.steps 20 --rollout.group-size 8 --rollout.max-new-tokens 8
@@ -39,8 +41,8 @@ def others(tmp_path_factory):
         "--algorithm rloo --loss.kl-coef 0.1 --loss.kl-in reward --optim.schedule cosine --optim.warmup-steps 0.1",
         "--algorithm reinforce_pp --rollout.group-size 1 --loss.gamma 0.9",
         "--algorithm distill --model.teacher {others}/teacher --reward.functions --rollout.temperature 0.8",
-        f"{PPO} --critic.warmup-steps 2 --critic.solo-steps 1 --reward.functions {{here}}/reward.py:by_row",
-        f"{PPO} --critic.path {{others}}/teacher --loss.truncated drop --loss.kl-in loss",
+        f"{PPO} {ONE} --critic.warmup-steps 2 --critic.solo-steps 1 --reward.functions {{here}}/reward.py:by_row",
+        f"{PPO} {ONE} --critic.path {{others}}/teacher --loss.truncated drop --loss.kl-in loss",
         f"""{PPO} {SEVERAL} --reward.model {{others}}/judge --critic.path reward_model --critic.value-clip 0.05
             --reward.whiten true --reward.truncation-penalty 0.5 --loss.gae-lambda 0.9 --loss.gamma 0.95
             --loss.kl-coef 0.2 --loss.kl-target 0.005 --loss.kl-horizon 24 --system.micro-batch-tokens 40""",
@@ -186,3 +188,12 @@ def test_a_system_column_reaches_the_policy_and_the_reward_model(train, others, 
 def test_a_run_that_cannot_learn_says_so(train, capsys, flags, said):
     train(*flags.split(), "--run.steps", 1)
     assert said in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("algorithm", ["dapo", "gspo", "cispo", "ppo"])
+def test_methods_that_are_defined_by_their_ratios_see_ratios_other_than_1(train, algorithm):
+    [line] = train("--algorithm", algorithm, "--run.steps", 1, "--data.eval").steps
+    assert line["approx_kl"] > 1e-6
+    for prompts, mini_batches in [(32, 4), (3, 3)]:
+        config = minirl.configure(settings={"algorithm": algorithm, "rollout.prompts_per_step": prompts})
+        assert config.optim.mini_batches == mini_batches

@@ -34,6 +34,15 @@ def test_a_run_from_a_config_is_the_commands(recipe, unbroken, folder, tmp_path,
         minirl.train(dataclasses.replace(config, algorithm="ppo"))
 
 
+def test_a_program_can_start_a_run_after_one_that_crashed(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    config = minirl.configure(recipe, {"run.dir": tmp_path / "api", "run.steps": 0})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("minirl.launch.run_loop", lambda *_: 1 / 0)
+        minirl.train(config)
+    assert minirl.train(config).exists()
+
+
 def test_the_sampler_and_the_model_alone(folder, device):
     settings = {"model.path": folder, "rollout.group_size": 3, "rollout.max_new_tokens": 12, "rollout.temperature": 0.7}
     sampler, reference = minirl.Sampler(minirl.configure(settings=settings), device=device), tiny.load_reference(folder)

@@ -4,6 +4,7 @@ Where settings are listed, the values are left out. Text from a user's function,
 has them struck out.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +22,12 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return settings by dotted name, with only the names of the arguments. An entry with no name may be all key."""
     entries = tuple(f"{entry.partition('=')[0]}={_HIDDEN}" if "=" in entry else _HIDDEN for entry in settings[SETTING])
     return {**settings, SETTING: entries}
+
+
+def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings by dotted name, with a short hash for the arguments, so that ranks can show how theirs differ."""
+    digest = hashlib.sha256(ascii(settings[SETTING]).encode()).hexdigest()[:8]
+    return {**settings, SETTING: f"values with the hash {digest}"}
 
 
 class Secrets:

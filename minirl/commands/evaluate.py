@@ -16,6 +16,7 @@ from minirl.base.console import say
 from minirl.base.errors import UserError
 from minirl.base.files import disk_errors, unused_name
 from minirl.base.progress import computing, progress
+from minirl.base.secrets import comparable
 from minirl.config import Config, flatten, override
 from minirl.data.episode import ENVIRONMENT, Episode, by_group
 from minirl.data.prompts import Prompt
@@ -41,13 +42,13 @@ class Options:
 
 
 def evaluate(options: Options, config: Config, ranks: Ranks) -> None:
-    ranks.require_same(flatten(config) | vars(options))
+    ranks.require_same(comparable(flatten(config)) | vars(options))
     # Settings for training would bring models that have no part here.
     config = override(config, {"algorithm": "grpo", "loss.kl_coef": 0.0, "loss.advantage": "z_score"})
-    if not (config.reward.functions or config.reward.model or config.environment.function):
-        raise UserError("There is no reward to measure. Give --reward.functions, or --reward.model.")
     with contextlib.ExitStack() as stack:
         with progress.shown_by(computing()), ranks.together():
+            if not (config.reward.functions or config.reward.model or config.environment.function):
+                raise UserError("There is no reward to measure. Give --reward.functions, or --reward.model.")
             output = _claim_output(options, config, stack) if ranks.is_first else None
             sources = find_sources(config)
             data = read_held_out(config, sources["policy"].tokenizer)

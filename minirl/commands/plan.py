@@ -30,7 +30,8 @@ def _as_text(setup: Setup, plan: Plan) -> str:
     traffic = table([["phase", "collective", "count", "GiB"], *rows]) if rows else "None, on one rank."
     heading = "The gather schedule for a step in which the mean completion has half the maximum length"
     schedule = f"{heading if setup.samples else 'The gather schedule for a step'}\n{traffic}"
-    return "\n\n".join([plans.memory_table(setup, plan), schedule, plans.verdict(setup, plan)])
+    warnings = [f"warning: {warning}" for warning in plans.context_warnings(setup)]
+    return "\n\n".join([plans.memory_table(setup, plan), schedule, *warnings, plans.verdict(setup, plan)])
 
 
 def _as_json(setup: Setup, plan: Plan) -> dict[str, Any]:
@@ -49,6 +50,7 @@ def _as_json(setup: Setup, plan: Plan) -> dict[str, Any]:
             {"phase": phase, "collective": kind, "count": count, "bytes": size}
             for (phase, kind), (count, size) in _traffic(setup, plan).items()
         ],
+        "warnings": plans.context_warnings(setup),
         "remedies": [] if fits else remedies(setup),
     }
 

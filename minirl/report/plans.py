@@ -38,6 +38,15 @@ def verdict(setup: Setup, plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def context_warnings(setup: Setup) -> list[str]:
+    """Return a warning for each model that may be given longer sequences than it was made for."""
+    return [
+        f"episodes can reach {setup.longest} tokens, and the {role} was made for {shape.context}."
+        for role, shape in setup.shapes.items()
+        if role != "reference" and setup.longest > shape.context
+    ]
+
+
 def refusal(setup: Setup, plan: Plan) -> str:
     return f"This run needs more memory than there is.\n\n{memory_table(setup, plan)}\n\n{verdict(setup, plan)}"
 

@@ -180,3 +180,9 @@ def test_a_mistake_is_named(tmp_path, capsys, flags, said):
     with pytest.raises(SystemExit, match="1"):
         main(["plan", "--model.path", str(tmp_path), *flags.split()])
     assert said in capsys.readouterr().err
+
+
+def test_a_plan_warns_of_episodes_beyond_the_context_as_a_run_does(folder, capsys):
+    for new_tokens, warns in [(8, False), (600, True)]:
+        main(f"plan --model.path {folder} --data.max-prompt-tokens 8 --rollout.max-new-tokens {new_tokens}".split())
+        assert ("the policy was made for 512" in capsys.readouterr().out) == warns

@@ -92,9 +92,14 @@ def test_a_reward_that_raises_on_bad_completions_trains_them_away_as_one_that_sc
 def test_a_run_with_failures_equals_the_plain_loop(train, tmp_path, folder, capsys, algorithm):
     run = train(*reward_flags(tmp_path, "0 / (completion_ids[0] % 4 - 1)"), "--algorithm", algorithm, "--run.steps", 2)
     assert f"({run.steps[0]['reward_failures']} failed)" in capsys.readouterr().out
-    if algorithm == "dapo":  # it trains on groups whose rewards differ, and still reports the flat ones
-        assert max(line["flat_fraction"] for line in run.steps) > 0
     run.assert_follows(plain.replay(run, folder), folder)
+
+
+def test_flat_groups_that_were_replaced_still_count(train, tmp_path):
+    flags = "--algorithm", "dapo", "--reward.functions", f"{tmp_path}/reward.py:by_row", "--run.steps", 1
+    run = train(*flags)
+    assert all(any(sample["advantage"] for sample in run.samples[n : n + 3]) for n in range(0, 12, 3))
+    assert run.steps[0]["flat_fraction"] > 0
 
 
 def test_a_mean_says_how_many_episodes_it_leaves_out(train, tmp_path, capsys):
