@@ -11,6 +11,7 @@ from minirl.data.episode import Episode, by_group, to_score
 from minirl.data.messages import render
 from minirl.data.prompts import Prompt
 from minirl.data.tokenizer import Messages, Tokenizer
+from minirl.functions.results import Failure, Score, check_weighted
 from minirl.model.architecture import Architecture
 from minirl.rollout.arguments import said_in
 
@@ -45,10 +46,11 @@ class RewardModel:
         inputs = [each for group in groups for each in to_score(group[0].group, [e.reward_model_ids for e in group])]
         score(inputs)
         for episode, scored in zip((episode for group in groups for episode in group), inputs, strict=True):
-            if math.isfinite(value := scored.per_token["reward_model"].item()):
-                episode.reward, episode.scores[NAME] = (episode.reward or 0.0) + self._weight * value, value
+            value = scored.per_token["reward_model"].item()
+            if isinstance(checked := check_weighted(Score(value), self._weight), Failure):
+                episode.fail(NAME, checked.reason)
             else:
-                episode.fail(NAME, f"Its score is {value}.")
+                episode.reward, episode.scores[NAME] = (episode.reward or 0.0) + self._weight * value, value
 
     def _text(self, prompt: Prompt, said: Messages) -> str:
         return render(prompt.row, prompt.messages + said, self._tokenizer, finished=True)

@@ -27,6 +27,17 @@ def test_a_weight_cannot_take_a_reward_out_of_range():
     assert isinstance(check_weighted(Score(1e9), -1e300), Failure)
 
 
+@pytest.mark.parametrize("scorer", ["function", "model"])
+def test_a_weight_that_overflows_stops_the_run_with_the_cause(train, tmp_path, capsys, scorer):
+    if scorer == "model":
+        flags = "--reward.model", tiny.write_reward_model(tmp_path / "scorer"), "--reward.model-weight", 1e308
+    else:
+        flags = "--reward.functions", "length_penalty", "--reward.weights", 1e308
+    with pytest.raises(SystemExit, match=r"^1$"):
+        train(*flags)
+    assert "times its weight of 1e+308, is not a finite number between" in capsys.readouterr().err
+
+
 def test_what_is_logged_beside_a_score_can_always_be_written_and_costs_no_score():
     loop = []
     loop.append(loop)
