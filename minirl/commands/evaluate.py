@@ -58,7 +58,7 @@ def evaluate(options: Options, config: Config, ranks: Ranks) -> None:
         shapes = {role: source.shape for role, source in sources.items()}
         setup = Setup(replace(config, rollout=rollout), shapes, ranks.machine(), data.longest)
         commits = {f"the commit of {source.setting}": source.commit for source in sources.values()}
-        ranks.require_same({"the hash of the rows": data.hash()} | commits)
+        ranks.require_same({"the hash of the rows": data.hash()} | commits | functions.code_hashes())
 
         episodes = new_episodes(prompts, options.samples, config.run.seed, "eval", 0)  # as a run's at step 0
         with ranks.together(phase_after="exchange"), torch.no_grad():

@@ -50,6 +50,7 @@ class Environment:
         self._secrets = Secrets(config.reward.arguments)
         self._workers = _start(self._config, self._config.workers)
         [self._signature] = self._workers.signatures
+        self.code_hash = self._workers.code_hash
         self._pending: dict[Future[Reply | Failure], tuple[Episode, bool]] = {}  # and whether its turn was cut off
         self._answered: queue.SimpleQueue[Future[Reply | Failure]] = queue.SimpleQueue()
 

@@ -41,6 +41,7 @@ class Rewards:
         program = Program("reward.functions", self.specs, config.timeout_seconds)
         self._workers = Workers(program, config.workers if self.specs else 0, config.concurrency)
         self.signatures = self._workers.signatures
+        self.code_hash = self._workers.code_hash
 
     def check(self) -> list[str]:
         """That every data set has the columns that the functions need. Gives warnings."""

@@ -20,6 +20,13 @@ class Functions:
     environment: Environment | None
     warnings: list[str]
 
+    def code_hashes(self) -> dict[str, int]:
+        """Return what ranks compare, since each reads the user's files for itself."""
+        return {
+            "the hash of the reward code": self.rewards.code_hash,
+            "the hash of the environment's code": self.environment.code_hash if self.environment else 0,
+        }
+
 
 def new_episodes(prompts: Mapping[int, Prompt], group_size: int, *stream: object) -> list[Episode]:
     """A group for each prompt. With their numbers, `stream` decides their seeds."""

@@ -144,6 +144,7 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
         | {"the largest step": step_tokens, "torch": str(torch.__version__)}
         | {f"the commit of {source.setting}": source.commit for source in sources.values()}
         | {f"the {role}'s {name}": value for role in shapes for name, value in asdict(shapes[role]).items()}
+        | (functions.code_hashes() if functions else {})
     )
 
     with ranks.together():

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.jobs import torchrun
+
 FILES = {
     "project/user.py": """
 import importlib, os, sys
@@ -82,3 +84,17 @@ def test_the_hash_follows_the_code_that_is_used_and_not_its_place(pool, tmp_path
     for name in ("project/user.py", "far/distant.py", "project/lazy.py", "project/package/deeper.py"):
         assert hash_after_editing(name) != first
     assert pool(spec="exact").code_hash == 0
+
+
+def test_ranks_whose_copies_of_the_code_differ_do_not_start(recipe):
+    (recipe.parent / "reward.py").write_text("from helper import even")
+    for rank in range(2):
+        write(recipe.parent / f"node{rank}", {"helper.py": f"def even(completion): return {rank}"})
+    (script := recipe.parent / "on_nodes.py").write_text(
+        "import os, sys\nfrom minirl.cli import main\n"
+        f"sys.path.append('{recipe.parent}/node' + os.environ['RANK'])\n"
+        "main(sys.argv[1:])"
+    )
+    job = torchrun(2, script, "train", recipe, "--run.dir", recipe.parent / "run")
+    assert job.code == 1
+    assert "were not started alike:\n  the hash of the reward code:" in job.output
