@@ -12,6 +12,7 @@ MARK = "0123456789"  # which any spelling of the key keeps
 CARELESS = """
 from urllib.parse import quote_plus
 def judge(completion, api_key):
+    print("judging with", api_key)
     if len(completion) % 3 == 0:
         raise OSError(f"401 for /score?key={quote_plus(api_key)}")
     return {"score": 0, "request": {"headers": [f"Bearer {api_key}"]}}
@@ -38,6 +39,7 @@ def test_a_key_reaches_no_console_log_checkpoint_or_logger(train, tmp_path, monk
         monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
         run = train(*flags, *arguments, "--run.steps", steps)
     output = "".join(capfd.readouterr())
+    assert "judging with ***" in output
     assert "401 for /score?key=***" in output and "api_key = '***'" in output and MARK not in output
     assert list(run.path.glob("wandb/*/*.wandb")) and any("extras" in sample for sample in run.samples)
     assert_only_the_owner_can_find_it(run.path)

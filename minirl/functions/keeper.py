@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from minirl.base.errors import STOP_SIGNALS
+from minirl.base.secrets import Secrets
 from minirl.functions.relay import Relay
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -47,11 +48,21 @@ def fork_worker(channel: int, lifeline: int) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, Linux kills a worker and no rank
 
 
-def _redirect(descriptor: int, pipe: int) -> io.TextIOWrapper:
+class Output(io.TextIOWrapper):
+    """A worker's standard output or error. A function that prints its arguments does not show a key."""
+
+    secrets = Secrets(())
+
+    def write(self, text: str) -> int:
+        super().write(self.secrets.strike(text))
+        return len(text)
+
+
+def _redirect(descriptor: int, pipe: int) -> Output:
     """Point `descriptor` at the pipe. Return an unbuffered stream on it, which can print any character."""
     os.dup2(pipe, descriptor)
     raw = io.FileIO(descriptor, "w", closefd=False)
-    return io.TextIOWrapper(raw, sys.stdout.encoding, errors="backslashreplace", write_through=True)
+    return Output(raw, sys.stdout.encoding, errors="backslashreplace", write_through=True)
 
 
 def _end_when_closed(pipe: int) -> None:

@@ -17,8 +17,9 @@ from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
 from minirl.base.errors import UserError
+from minirl.base.secrets import Secrets
 from minirl.functions.forks import forks_end_here
-from minirl.functions.keeper import fork_worker
+from minirl.functions.keeper import Output, fork_worker
 from minirl.functions.loading import Signature, load_all, signature_of
 from minirl.functions.results import Failure, Log, as_list, as_reply, cut
 from minirl.functions.sources import PinnedImports, Sources
@@ -37,6 +38,8 @@ class Program:
     seconds: float
     most_characters: int = 0
     """Of an observation."""
+    arguments: tuple[str, ...] = ()
+    """The entries of `reward.arguments`, whose values are struck from what the functions print."""
 
     @property
     def timed_out(self) -> Failure:
@@ -92,6 +95,7 @@ def serve(descriptor: int, lifeline: int) -> None:
     os.register_at_fork(after_in_child=channel.close)  # only this process answers
     with contextlib.suppress(EOFError, ConnectionError):
         program, concurrent, sources, folder = channel.recv()
+        Output.secrets = Secrets(program.arguments)
         imports = PinnedImports(sources, program.specs, folder)
         try:
             server = _Server(program, channel, imports)

@@ -28,11 +28,11 @@ from minirl.rollout.arguments import Arguments
 from minirl.rollout.sampler import Sampler
 
 
-def _start(config: EnvironmentConfig, count: int) -> Workers:
+def _start(config: EnvironmentConfig, count: int, arguments: tuple[str, ...] = ()) -> Workers:
     limits = config.timeout_seconds, config.max_observation_characters
     if config.tools:
         return Workers(Program("environment.tools", config.tools, *limits), count, config.concurrency)
-    return Workers(Program("environment.function", (config.function,), *limits), count, config.concurrency)
+    return Workers(Program("environment.function", (config.function,), *limits, arguments), count, config.concurrency)
 
 
 def describe_tools(config: EnvironmentConfig) -> Tools:
@@ -48,7 +48,7 @@ class Environment:
         self._config, self._max_new_tokens = config.environment, config.rollout.max_new_tokens
         self._tokenizer, self._arguments = tokenizer, arguments
         self._secrets = Secrets(config.reward.arguments)
-        self._workers = _start(self._config, self._config.workers)
+        self._workers = _start(self._config, self._config.workers, config.reward.arguments)
         [self._signature] = self._workers.signatures
         self.code_hash = self._workers.code_hash
         self._pending: dict[Future[Reply | Failure], tuple[Episode, bool]] = {}  # and whether its turn was cut off

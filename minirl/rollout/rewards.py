@@ -38,7 +38,7 @@ class Rewards:
         self.names, self._weights = _short_names(self.specs), config.weights or [1.0] * len(self.specs)
         self.drops_failures = config.on_failure == "drop"
         self.secrets = Secrets(config.arguments)
-        program = Program("reward.functions", self.specs, config.timeout_seconds)
+        program = Program("reward.functions", self.specs, config.timeout_seconds, arguments=config.arguments)
         self._workers = Workers(program, config.workers if self.specs else 0, config.concurrency)
         self.signatures = self._workers.signatures
         self.code_hash = self._workers.code_hash
