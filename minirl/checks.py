@@ -72,7 +72,7 @@ def doubts(config: Config) -> list[str]:
 
 
 def _rules(config: Config) -> list[Rule]:
-    data, run, environment, settings = config.data, config.run, config.environment, flatten(config)
+    data, environment, settings = config.data, config.environment, flatten(config)
     return [
         *((name, all(entry.find("=") > 0 for entry in settings[name]), "NAME=VALUE for each") for name in PAIRS),
         ("data.weights", len(data.weights) in (0, len(data.train)), "one for each source in data.train"),
@@ -82,11 +82,6 @@ def _rules(config: Config) -> list[Rule]:
         ("data.eval_fraction", data.eval_fraction < 1, "below 1"),
         ("data.eval_fraction", not (data.eval and data.eval_fraction), "0 when data.eval is set"),
         ("optim.betas", max(config.optim.betas) < 1, "below 1"),
-        (
-            "run.keep_best",
-            not run.keep_best or (data.holds_out and run.keep_checkpoints > 0),
-            "0 unless data.eval or data.eval_fraction is set, and run.keep_checkpoints is above 0",
-        ),
         ("system.stall_seconds", not 0 < config.system.stall_seconds < 3, "0 for off, or at least 3"),
     ]
 

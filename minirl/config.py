@@ -244,10 +244,12 @@ class RunConfig:
     """Steps between evaluations, beside those before the first step and after the last. 0: only those."""
     save_every: int = 50
     """Steps between checkpoints, beside those at the end and on a stop. 0: only those."""
+    save_minutes: float = 20.0
+    """The longest time between checkpoints, checked after each step. 0 is off."""
     keep_checkpoints: int = 2
     """How many of the newest checkpoints to keep. With 0, none is saved."""
-    keep_best: int = 0
-    """How many with the best evaluation to keep as well. Above 0, each evaluation saves one."""
+    keep_best: int = 1
+    """With held-out rows, how many with the best evaluation to keep as well. Above 0, each evaluation saves one."""
     log_samples: int = 32
     """Episodes written to `samples.jsonl` in each step."""
     show_sample_every: int = 10

@@ -5,6 +5,7 @@ Paths become absolute as they are read, a recipe's from its own folder and a fla
 """
 
 import contextlib
+import glob
 import io
 import json
 import os
@@ -134,9 +135,30 @@ def _read_settings(path: Path) -> Settings:
         settings = _typed(dotted(tomllib.loads(text)), path)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}.") from None
-    if text.startswith(RUN_HEADER) and FORMAT_LINE not in text:
-        return _from_format_1(settings)
-    return settings
+    if not text.startswith(RUN_HEADER):
+        return settings
+    if FORMAT_LINE not in text:
+        settings = _from_format_1(settings)
+    is_in_its_run = path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
+    return _follow_move(settings, os.path.realpath(path.parent)) if is_in_its_run else settings
+
+
+def _follow_move(settings: Settings, run_dir: str) -> Settings:
+    """Return a run's stored settings for where its folder is now. A path that is gone is looked for from there."""
+    old_dir = settings.get("run.dir") or run_dir
+
+    def moved(value: str) -> str:
+        path, marker, function = value.rpartition(":") if ".py:" in value else (value, "", "")
+        if not os.path.isabs(path) or os.path.exists(path) or glob.glob(path):
+            return value
+        found = os.path.normpath(os.path.join(run_dir, os.path.relpath(path, old_dir)))
+        return found + marker + function if os.path.exists(found) or glob.glob(found) else value
+
+    def follow(value: str | tuple[str, ...]) -> str | tuple[str, ...]:
+        return moved(value) if isinstance(value, str) else tuple(map(moved, value))
+
+    paths = {name: follow(settings[name]) for name in _anchors(Path(run_dir)) if name in settings}
+    return settings | paths | {"run.dir": run_dir}
 
 
 def _from_format_1(settings: Settings) -> Settings:
@@ -262,6 +284,13 @@ def _spell_booleans_as_toml_does(info: tyro.constructors.PrimitiveTypeInfo) -> A
 
 
 def _anchor(settings: Settings, base: Path) -> Settings:
+    anchors = _anchors(base)
+    return {name: anchors[name](value) if name in anchors else value for name, value in settings.items()}
+
+
+def _anchors(base: Path) -> dict[str, Callable[[Any], Any]]:
+    """Return, for each setting that holds paths, the function that makes them absolute from `base`."""
+
     def absolute(path: str) -> str:
         return path and os.path.realpath(base / os.path.expanduser(path))
 
@@ -282,7 +311,7 @@ def _anchor(settings: Settings, base: Path) -> Settings:
     def each(anchor: Callable[[str], str]) -> Callable[[Sequence[str]], tuple[str, ...]]:
         return lambda values: tuple(map(anchor, values))
 
-    anchors: dict[str, Callable[[Any], Any]] = {
+    return {
         "model.path": model,
         "model.teacher": model,
         "reward.model": model,
@@ -295,4 +324,3 @@ def _anchor(settings: Settings, base: Path) -> Settings:
         "reward.functions": each(function),
         "run.dir": absolute,
     }
-    return {name: anchors[name](value) if name in anchors else value for name, value in settings.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from minirl.algorithms import UPDATE_PHASES, Role, is_supervised
 from minirl.base import memory
 from minirl.base.clock import clock
 from minirl.base.console import say
-from minirl.base.errors import SharedError, Stopped
+from minirl.base.errors import Diverged, SharedError, Stopped
 from minirl.base.progress import computing, progress
 from minirl.data.episode import Episode, by_group
 from minirl.engine.checkpoints import Checkpoints
@@ -37,6 +38,7 @@ class Run:
         self._job, self._ranks = job, ranks
         self.reporter = Reporter(job.folder, job.config, ranks.is_first)
         self.carried: list[Episode] = []  # from one step to the next, by the RL loop
+        self._save_is_overdue = False  # as the ranks agreed after the last step
         ranks.mesh(job.plan.sharding)  # NCCL spins while it waits to connect, which must not count as computing
         with progress.shown_by(computing()):
             self._speed = Speed(ranks.device, job.plan.torch_dtype)
@@ -44,7 +46,15 @@ class Run:
             self.learners = {role: self._learner(role) for role in self.models if role in UPDATE_PHASES}
             optimizers = [learner.optimizer for learner in self.learners.values()]
             self._checkpoints = Checkpoints(
-                job.folder, job.config.run, optimizers, job.description, job.data_hash, job.frozen, ranks
+                job.folder,
+                job.config.run,
+                optimizers,
+                job.description,
+                job.data_hash,
+                job.frozen,
+                job.reward_hash,
+                job.reward_version,
+                ranks,
             )
             if job.resumed:
                 self.carried = self._checkpoints.restore(job.resumed)
@@ -93,12 +103,16 @@ class Run:
                         metrics |= self._measure(metrics)
                     self._conclude(metrics, evaluate)
             except Stopped:
-                checkpoints.save_before_leaving(metrics, self.carried)
+                checkpoints.save_before_leaving(metrics, self.carried, is_last=True)
+                raise
+            except Diverged:
+                with contextlib.suppress(SharedError):  # the first error is the one to show
+                    checkpoints.set_diverged_aside()
                 raise
             except SharedError:
                 if metrics["step"] and progress.state_is_whole:
                     with contextlib.suppress(SharedError):  # the first error is the one to show
-                        checkpoints.save_before_leaving(metrics, self.carried)
+                        checkpoints.save_before_leaving(metrics, self.carried, is_last=False)
                 raise
             checkpoints.finish()
             if not job.config.run.trial_steps:
@@ -123,6 +137,9 @@ class Run:
         say(f"The trained model is in {job.folder.model}")
         if job.config.run.hub_repo:
             upload(job.config, job.folder)
+        if (best := self._checkpoints.best_step()) not in (None, metrics["step"]):
+            command = f"minirl export {shlex.quote(str(job.folder.path))} --step best"
+            say(f"The checkpoint of step {best} did better on the held-out rows. To get it: {command}")
 
     def _tracing(self, step: int) -> contextlib.AbstractContextManager[None]:
         run, ranks = self._job.config.run, self._ranks
@@ -131,10 +148,11 @@ class Run:
         return contextlib.nullcontext()
 
     def _measure(self, metrics: Metrics) -> Metrics:
-        """The ranks' mean speed, and the worst of their memory."""
-        own = self._speed.reading(), memory.usage(self._ranks.device)
+        """The ranks' mean speed, and the worst of their memory. The ranks also agree on whether a save is overdue."""
+        own = self._speed.reading(), memory.usage(self._ranks.device), self._checkpoints.is_overdue()
         progress.enter("measure")
-        readings, usages = zip(*self._ranks.gather(own), strict=True)
+        readings, usages, overdue = zip(*self._ranks.gather(own), strict=True)
+        self._save_is_overdue = any(overdue)
         tokens = metrics["completion_tokens" if self._job.setup.samples else "tokens"]
         speed = self._speed.metrics(readings, tokens, traced=metrics["step"] == self._job.config.run.trace_step)
         return speed | {name: max(usage[name] for usage in usages) for name in usages[0]}
@@ -153,5 +171,6 @@ class Run:
         with self._ranks.together():
             self.reporter.log_step(metrics)
             self._checkpoints.check()
-        if step and (due(run.save_every) or (run.keep_best and evaluates)):
-            self._checkpoints.save(metrics, self.carried)
+        if step and (due(run.save_every) or self._save_is_overdue or (run.keep_best and evaluates)):
+            is_last = step == run.steps
+            self._checkpoints.save(metrics, self.carried, is_last)

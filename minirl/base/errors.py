@@ -21,6 +21,10 @@ class SharedError(UserError):
     """A `UserError` that every rank raises at the same point, so that one can speak for all."""
 
 
+class Diverged(SharedError):
+    """A model's outputs or gradients are no longer finite, so its present state is not worth saving."""
+
+
 class Stopped(Exception):
     """One of `STOP_SIGNALS` asked the run to save and stop. The argument is its number."""
 

@@ -1,15 +1,17 @@
 """`minirl export`: a checkpoint as a Hugging Face folder, one file's worth of tensors at a time."""
 
+import json
 from pathlib import Path
 
 import torch
 
 from minirl.base.errors import UserError
+from minirl.base.files import read_text
 from minirl.data.tokenizer import Tokenizer
-from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
+from minirl.engine.checkpoint_files import CheckpointFolder, Manifest, merit
 from minirl.engine.tensor_files import read_into
 from minirl.model.architecture import Architecture
-from minirl.model.folder import Description, FolderWriter
+from minirl.model.folder import Description, FolderWriter, read_description_files
 from minirl.model.rounding import copy_rounded
 from minirl.model.transformer import on_meta
 
@@ -29,9 +31,12 @@ def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype
 
     manifest = Manifest.read(checkpoint)
     manifest.verify(checkpoint, manifest.files)
+    if step == "best" and not manifest.reward_version:  # the logs do not say which rewards gave a score
+        _refuse_second_best(run_dir, manifest)
     dtype = getattr(torch, manifest.export_dtype if dtype_name == "auto" else dtype_name)
     shapes = dict(on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
-    writer = FolderWriter(output.resolve(), shapes, Description(checkpoint, {}, Tokenizer(checkpoint).end_ids, dtype))
+    description = Description(read_description_files(checkpoint), {}, Tokenizer(checkpoint).end_ids, dtype)
+    writer = FolderWriter(output.resolve(), shapes, description)
     writer.begin()
     for file, names in writer.files.items():
         masters = {name: torch.empty(shapes[name].shape) for name in names}
@@ -42,3 +47,16 @@ def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype
         writer.write(file, tensors)
     writer.finish()
     return output
+
+
+def _refuse_second_best(run_dir: Path, best_kept: Manifest) -> None:
+    """Raise `UserError` if the run's metrics show a better evaluation, of a step that has no checkpoint."""
+    log = run_dir / "metrics.jsonl"
+    lines = read_text(log).split("\n")[:-1] if log.exists() else []  # a last line with no end is torn
+    trained = [metrics for metrics in map(json.loads, lines) if metrics["step"]]
+    best = max([best_kept.metrics, *trained], key=merit)
+    if best is not best_kept.metrics:
+        raise UserError(
+            f"The best evaluation was at step {best['step']}, which has no checkpoint. "
+            f"For the best of those that were kept, give --step {best_kept.metrics['step']}."
+        )

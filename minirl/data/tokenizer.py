@@ -39,7 +39,7 @@ class Tokenizer:
         self._core = _load_core(folder / "tokenizer.json", settings.get("added_tokens_decoder", {}))
         sources = _template_sources(folder, settings.get("chat_template"))
         self._folder, self._templates = folder, {name: compile_template(sources[name], folder) for name in sources}
-        self._own_template = "".join(sources.values())
+        self.template_source = "".join(sources.values())  # of the template in effect
         self._tools: Tools | None = None
         self.replaced_template = ""
         self._variables: dict[str, Any] = {
@@ -72,14 +72,15 @@ class Tokenizer:
         if config.template == "none":
             self._variables |= {"opening": self.text(self._opening_ids), "closing": self.text(self.end_ids[:1])}
             self._templates = {"default": compile_template(PLAIN, "minirl")}
+            self.template_source = PLAIN
         elif config.template:
-            self.replaced_template = read_text(Path(config.template))
+            self.template_source = self.replaced_template = read_text(Path(config.template))
             if "messages" not in self.replaced_template:
                 raise UserError(f"data.template: {config.template} never uses `messages`, so it is no chat template.")
             self._templates = {"default": compile_template(self.replaced_template, config.template)}
 
     def doubts(self, config: DataConfig) -> list[str]:
-        source = PLAIN if config.template == "none" else self.replaced_template or self._own_template
+        source = self.template_source
         unused = [name for name in json_pairs(config.template_options) if name not in re.findall(r"\w+", source)]
         return [f"the chat template never uses {name}, which data.template_options sets." for name in unused]
 

@@ -6,7 +6,9 @@ live on the host have no room for a copy. They are written from where they are, 
 """
 
 import contextlib
+import math
 import threading
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -16,7 +18,7 @@ from typing import Any
 import torch
 
 from minirl.base.console import say
-from minirl.base.errors import SharedError
+from minirl.base.errors import SharedError, UserError
 from minirl.base.files import disk_errors, flush_to_disk
 from minirl.base.progress import progress
 from minirl.config import RunConfig
@@ -32,7 +34,9 @@ from minirl.model.folder import Description
 def newest_whole(folder: CheckpointFolder, ranks: Ranks) -> Manifest | None:
     """The ranks share the reading of the checksums. Damaged checkpoints are set aside, if an older one serves."""
     damage: dict[int, str] = {}
-    for step in ranks.gather(folder.steps())[0]:
+    with ranks.together():
+        steps = folder.steps() if ranks.is_first else []
+    for step in ranks.gather(steps)[0]:
         problem, path = None, folder.of(step)
         with ranks.together(), disk_errors(f"Cannot read {path}"):
             try:
@@ -45,7 +49,7 @@ def newest_whole(folder: CheckpointFolder, ranks: Ranks) -> Manifest | None:
             continue
         with ranks.together(), disk_errors(f"Cannot change {folder.path}"):
             for number, problem in damage.items() if ranks.is_first else []:
-                say(f"warning: {problem} That damaged checkpoint is now {folder.set_aside(number).name}.")
+                say(f"warning: {problem} That damaged checkpoint is now {folder.set_aside(number, 'damaged').name}.")
                 say(f"warning: falling back to the checkpoint of step {step}.")
         return manifest
     if damage:
@@ -64,12 +68,16 @@ class Checkpoints:
         description: Description,
         data_hash: int,
         frozen: dict[str, int],
+        reward_hash: str,
+        reward_version: int,
         ranks: Ranks,
     ) -> None:
         self._run_folder, self._folder = run_folder, CheckpointFolder(run_folder.checkpoints)
         self._config, self._optimizers = config, optimizers
         self._saves = config.keep_checkpoints > 0 and not config.trial_steps
         self._description, self._data_hash, self._frozen, self._ranks = description, data_hash, frozen, ranks
+        self._reward_hash, self._reward_version = reward_hash, reward_version
+        self._saved_at = time.monotonic()
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
         self._restored: Manifest | None = None
@@ -86,8 +94,16 @@ class Checkpoints:
         self._restored = manifest
         return carried
 
-    def save(self, metrics: dict[str, Any], carried: Sequence[Episode]) -> None:
-        """Start to save the state after the step that `metrics` describe, unless that is done."""
+    def is_overdue(self) -> bool:
+        """Return whether `run.save_minutes` have passed since the last save, by this rank's clock."""
+        return 0 < self._config.save_minutes <= (time.monotonic() - self._saved_at) / 60
+
+    def save(self, metrics: dict[str, Any], carried: Sequence[Episode], is_last: bool = False) -> None:
+        """Start to save the state after the step that `metrics` describe, unless that is done.
+
+        Weights can have diverged without showing it yet, so an older checkpoint stays until an update proves a
+        newer one sound. No update follows the save that `is_last`, so that is trusted if nothing speaks against it.
+        """
         if not self._saves:
             return
         if metrics["step"] == self._newest:
@@ -95,24 +111,46 @@ class Checkpoints:
             return
         self.finish()
         self._newest = progress.saving = metrics["step"]
+        self._saved_at = time.monotonic()
         if self._ranks.device.type == "cuda":
             torch.cuda.synchronize(self._ranks.device)  # the copy runs on another stream
         for optimizer in self._optimizers:
             optimizer.may_change.clear()
         self._writing = Future()
-        counters = {name: count for optimizer in self._optimizers for name, count in optimizer.counters().items()}
+        counters = self._counters()
         dtype = str(self._description.dtype).removeprefix("torch.")
-        manifest = Manifest(dict(metrics), counters, self._data_hash, dtype, files={}, frozen=self._frozen)
-        threading.Thread(target=self._run, args=(manifest, carried, self._writing), daemon=True, name="save").start()
+        manifest = Manifest(
+            dict(metrics), counters, self._data_hash, dtype, {}, self._frozen, self._reward_hash, self._reward_version
+        )
+        skipping = any(count for name, count in counters.items() if name.endswith("skipped_in_a_row"))
+        trusted = is_last and not skipping and math.isfinite(metrics.get("eval_loss") or 0)
+        arguments = manifest, carried, trusted, self._writing
+        threading.Thread(target=self._run, args=arguments, daemon=True, name="save").start()
 
-    def save_before_leaving(self, metrics: dict[str, Any], carried: Sequence[Episode]) -> None:
+    def save_before_leaving(self, metrics: dict[str, Any], carried: Sequence[Episode], is_last: bool) -> None:
         if self._saves:
             if self._ranks.is_first:
                 say(f"Stopping after a checkpoint of step {metrics['step']}.")
-            self.save(metrics, carried)
+            self.save(metrics, carried, is_last)
             self.finish()
             if self._ranks.is_first:
                 say("Saved. The same command resumes from there.")
+
+    def set_diverged_aside(self) -> None:
+        """Rename the checkpoints whose weights never gave a finite gradient, so that a resume starts before them."""
+        if not self._saves:
+            return
+        self.finish()
+        with self._ranks.together(), disk_errors(f"Cannot change {self._folder.path}"):
+            for step, manifest in self._folder.manifests().items() if self._ranks.is_first else ():
+                if manifest.is_sound(self._counters()):
+                    say(f"The last sound checkpoint is that of step {step}. A resume starts from there.")
+                    break
+                say(f"The checkpoint of step {step} is now {self._folder.set_aside(step, 'diverged').name}.")
+
+    def best_step(self) -> int | None:
+        """Return the step of the best checkpoint, if the run keeps one."""
+        return next(iter(self._folder.best_first()), None) if self._config.keep_best else None
 
     def check(self) -> None:
         """Raise what a finished save raised. Ranks hear of it at different times, so call inside `together`."""
@@ -125,6 +163,9 @@ class Checkpoints:
         with self._ranks.together():
             self._writing.result()
 
+    def _counters(self) -> dict[str, int]:
+        return {name: count for optimizer in self._optimizers for name, count in optimizer.counters().items()}
+
     def _tensors(self) -> dict[str, torch.Tensor]:
         return {name: tensor for optimizer in self._optimizers for name, tensor in optimizer.tensors().items()}
 
@@ -132,12 +173,15 @@ class Checkpoints:
         """A checkpoint from the middle of an evaluation gets its score now, so that it can count as the best."""
         restored, path = self._restored, self._folder.of(metrics["step"])
         if restored and restored.metrics["step"] == metrics["step"] and self._ranks.is_first:
+            if restored.metrics.keys() == metrics.keys():
+                return
+            scored = replace(restored, reward_hash=self._reward_hash, reward_version=self._reward_version)
             with contextlib.suppress(OSError):  # the old manifest stays, and the next save reports the disk
-                replace(restored, metrics=dict(metrics)).write(path)
+                replace(scored, metrics=dict(metrics)).write(path)
 
-    def _run(self, manifest: Manifest, carried: Sequence[Episode], outcome: Future[None]) -> None:
+    def _run(self, manifest: Manifest, carried: Sequence[Episode], trusted: bool, outcome: Future[None]) -> None:
         try:
-            self._write(manifest, carried, self._ranks.for_saving())
+            self._write(manifest, carried, trusted, self._ranks.for_saving())
         except SharedError as error:
             progress.saving = None
             outcome.set_exception(error)
@@ -148,9 +192,9 @@ class Checkpoints:
             progress.saving = None
             outcome.set_result(None)
 
-    def _write(self, manifest: Manifest, carried: Sequence[Episode], ranks: Ranks) -> None:
+    def _write(self, manifest: Manifest, carried: Sequence[Episode], trusted: bool, ranks: Ranks) -> None:
         folder, step = self._folder, manifest.metrics["step"]
-        draft = folder.draft(step)
+        draft, keep = folder.draft(step), (self._config.keep_checkpoints, self._config.keep_best)
         own: dict[str, list[int]] = {}
 
         @contextlib.contextmanager
@@ -170,6 +214,7 @@ class Checkpoints:
                 with together():
                     if ranks.is_first:
                         folder.remove_drafts()
+                        folder.prune(*keep, manifest.counters)  # the one before may have proved sound by now
                         self._description.write(draft)
                         write_carried(draft, carried)
                         for path in draft.iterdir():
@@ -183,9 +228,9 @@ class Checkpoints:
                     replace(manifest, files=files).write(draft)
                     self._run_folder.flush()  # so that no crash leaves a checkpoint ahead of the logs
                     folder.commit(step)
-                    folder.prune(self._config.keep_checkpoints, self._config.keep_best)
+                    folder.prune(*keep, None if trusted else manifest.counters)
         except SharedError:
             if ranks.is_first:
-                with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError, UserError):
                     folder.remove_drafts()  # if the disk is full, this makes room
             raise

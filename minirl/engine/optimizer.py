@@ -9,7 +9,7 @@ import threading
 import torch
 from torch import Tensor
 
-from minirl.base.errors import SharedError
+from minirl.base.errors import Diverged
 from minirl.base.progress import progress
 from minirl.config import OptimConfig
 from minirl.engine.adam import Adam
@@ -96,7 +96,7 @@ class Optimizer:
             counters.update(skipped=counters["skipped"] + 1, skipped_in_a_row=counters["skipped_in_a_row"] + 1)
         else:
             hint = " The model's activations may also be too large for fp16." if self._plan.dtype == "float16" else ""
-            raise SharedError(
+            raise Diverged(
                 f"The {self._role}'s gradient was not finite in {_MOST_SKIPS_IN_A_ROW} updates in a row. Lower "
                 f"{'critic' if self._role == 'critic' else 'optim'}.lr, and check the starting weights for NaN.{hint}"
             )

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from minirl.base import memory
 from minirl.base.clock import clock
-from minirl.base.errors import SharedError, Stopped, UserError, differences
+from minirl.base.errors import Diverged, SharedError, Stopped, UserError, differences
 from minirl.base.progress import progress
 from minirl.config import Sharding
 from minirl.engine.network import choose_gloo_interface
@@ -150,6 +150,8 @@ class Ranks:
             if isinstance(outcome, Stopped):  # comes first, because the signal may have caused the errors
                 raise outcome
         for rank, outcome in enumerate(outcomes):
+            if isinstance(outcome, Diverged):
+                raise outcome
             if outcome:
                 where = f"On rank {rank}: " if rank and not isinstance(outcome, SharedError) else ""
                 raise SharedError(f"{where}{outcome}")

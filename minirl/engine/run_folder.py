@@ -5,8 +5,6 @@ A folder belongs to one set of settings. `model/` is there exactly when the run 
 """
 
 import contextlib
-import errno
-import fcntl
 import json
 import math
 import os
@@ -21,17 +19,30 @@ from minirl.base.console import say
 from minirl.base.errors import UserError
 from minirl.base.files import disk_errors, flush_to_disk, unused_name
 from minirl.config import Config
+from minirl.engine.lease import lease
 from minirl.engine.stored_settings import (
     CONFIG_FILE,
-    changes,
+    forbidden_changes,
     has_steps,
     is_a_runs,
-    may_change,
     read_stored,
     write_stored,
 )
 
 _METRICS, _SAMPLES = "metrics.jsonl", "samples.jsonl"
+# A run replaces or cuts these, so it keeps out of any other folder that has one.
+_WRITTEN = (
+    CONFIG_FILE,
+    "model",
+    "checkpoints",
+    _METRICS,
+    _SAMPLES,
+    "schedule.txt",
+    "curves.png",
+    "trace.json",
+    "trace.partial",
+    "wandb-id",
+)
 # JSON allows these inside a string, but many readers take them for the end of a line.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 _STEP = re.compile(rb'\{"step": (\d+)')
@@ -44,7 +55,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.curves = path / "curves.png"
         self.trace = path / "trace.json"
-        self._token = path / ".token"  # apart from the lock, because on SMB a locked file cannot be read
+        self._token = path / ".minirl-token"  # apart from the lock, because on SMB a locked file cannot be read
         # Logs are written by a thread: while a checkpoint floods the disk, a small write can wait for seconds.
         self._writer = ThreadPoolExecutor(1)
         self._last_write = self._writer.submit(lambda: None)
@@ -52,8 +63,7 @@ class RunFolder:
     def check(self, config: Config) -> Config | None:
         """Refuse a folder that is not this run's. Return the settings of the run in it, if there is one."""
         with self._access():
-            ours = CONFIG_FILE, self.model.name, self.checkpoints.name, _METRICS, _SAMPLES
-            found = [name for name in ours if os.path.lexists(self.path / name)]
+            found = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
             if found and not is_a_runs(self.path):
                 raise UserError(
                     f"run.dir {self.path} already holds {found[0]}, which is not a minirl run's. "
@@ -61,7 +71,7 @@ class RunFolder:
                 )
         if not (stored := read_stored(self.path)):
             return None
-        if lines := "".join(f"  {line}\n" for name, line in changes(stored, config).items() if not may_change(name)):
+        if lines := "".join(f"  {line}\n" for line in forbidden_changes(stored, config)):
             raise UserError(
                 f"run.dir {self.path} holds a run with other settings, which a resume cannot change:\n{lines}"
                 "To resume it, use its settings. To start a new run, give another --run.dir."
@@ -74,15 +84,7 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             with self._access():
                 self.path.mkdir(parents=True, exist_ok=True)
-                file = stack.enter_context((self.path / ".lock").open("a+b", buffering=0))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # the kernel lets go however the run ends
-                except BlockingIOError:
-                    raise UserError(f"Another run is using run.dir {self.path}. Give another --run.dir.") from None
-                except OSError as error:
-                    if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                        raise
-                    say(f"warning: {self.path} cannot be locked, so nothing keeps a second run out of it.")
+                stack.enter_context(lease(self.path))
                 self._token.write_text(token := uuid.uuid4().hex)
                 flush_to_disk(self._token)
             stack.callback(self._remove_token)
@@ -99,15 +101,33 @@ class RunFolder:
         with contextlib.suppress(OSError):
             self._token.unlink()
 
-    def begin(self, config: Config, choices: dict[str, Any], schedule: str, step: int, finished_at: int | None) -> None:
+    def begin(
+        self,
+        config: Config,
+        choices: dict[str, Any],
+        fingerprints: dict[str, str],
+        schedule: str,
+        step: int,
+        finished_at: int | None,
+    ) -> None:
         """Make the folder that of a run which has done `step` steps, but has yet to log the last one's metrics."""
         with self._access():
+            if (
+                step == 0
+                and has_steps(self.path)
+                and self.checkpoints.is_symlink()
+                and not os.listdir(self.checkpoints)
+            ):
+                raise UserError(
+                    f"The run in {self.path} has taken steps, but {self.checkpoints} links to an empty folder. "
+                    f"Mount its disk, or to start again from step 0, delete {self.path / _METRICS}."
+                )
             if finished_at is not None:
                 moved = self.model.rename(unused_name(self.path / f"model-step-{finished_at}"))
                 say(f"The model of step {finished_at} is now in {moved}")
             if step == 0 and has_steps(self.path):
-                say("warning: the earlier run in this folder saved no checkpoint, so its steps are done again.")
-            write_stored(self.path, config, choices)
+                say("warning: the earlier run in this folder has no checkpoint to resume, so its steps are done again.")
+            write_stored(self.path, config, choices, fingerprints)
             (self.path / "schedule.txt").write_text(schedule)
             self._rewind(_METRICS, step - 1)
             self._rewind(_SAMPLES, step)

@@ -83,7 +83,7 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
         Collective("report", "meeting", "errors in writing the logs or a checkpoint", 1),
         *(row for role in setup.learners for row in update(role, UPDATE_PHASES[role])),
         *for_units("policy", "refresh", "all-gather", dtype.itemsize) * samples,
-        Collective("measure", "meeting", "memory", 1),
+        Collective("measure", "meeting", "memory, and whether a save is due", 1),
     ]
     return _issued(setup, rows)
 

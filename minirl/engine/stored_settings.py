@@ -8,12 +8,17 @@ from typing import Any
 
 from minirl import recipe
 from minirl.algorithms import defaults
-from minirl.base.files import disk_errors, replace_file
+from minirl.base.files import disk_errors, read_text, replace_file
+from minirl.base.text import from_json
 from minirl.config import Config, flatten, override
 
 CONFIG_FILE = "config.toml"
 # These are how a run is mended. They change what it learns, but not the meaning of what it has stored.
 MENDS = ("optim.lr", "critic.lr", "reward.arguments", "reward.on_failure")
+# A resume goes by the content at these paths, so they may change.
+PATHS = ("model.path", "model.teacher", "reward.model", "critic.path", "data.train", "data.eval", "data.template")
+_FUNCTIONS = ("reward.functions", "environment.function", "environment.tools")
+_FINGERPRINTS = "# A resume knows the inputs by these hashes: "
 _CAPACITIES = ("workers", "concurrency", "timeout_seconds")
 
 
@@ -39,10 +44,18 @@ def read_stored(folder: Path) -> Config | None:
     return recipe.read(folder / CONFIG_FILE)
 
 
-def write_stored(folder: Path, config: Config, choices: dict[str, Any]) -> None:
+def write_stored(folder: Path, config: Config, choices: dict[str, Any], fingerprints: dict[str, str]) -> None:
     """Write the settings, with the automatic `choices` as comments. Arguments can hold keys, so they are private."""
     text = recipe.RUN_HEADER + recipe.FORMAT_LINE + recipe.to_toml(config, choices)
+    text += f"\n{_FINGERPRINTS}{json.dumps(fingerprints)}\n"
     replace_file(folder / CONFIG_FILE, text, private=bool(config.reward.arguments))
+
+
+def read_fingerprints(folder: Path) -> dict[str, str]:
+    """Return the hashes of the inputs of the run in the folder. Format 1 has none."""
+    _, found, rest = read_text(folder / CONFIG_FILE).rpartition(f"\n{_FINGERPRINTS}")
+    fingerprints = from_json(rest.partition("\n")[0]) if found else {}
+    return fingerprints if isinstance(fingerprints, dict) else {}
 
 
 def with_stored(config: Config) -> Config:
@@ -56,11 +69,22 @@ def with_stored(config: Config) -> Config:
     return replace(override(config, kept), kept=tuple(kept))
 
 
-def may_change(setting: str) -> bool:
-    """Return whether a resume may give this setting another value."""
-    if setting in MENDS or setting.endswith(_CAPACITIES):
+def forbidden_changes(stored: Config, config: Config) -> list[str]:
+    """Return a line for each setting that differs, and that a resume may not change."""
+    before, now = flatten(stored), flatten(config)
+    return [line for name, line in changes(stored, config).items() if not _may_change(name, before[name], now[name])]
+
+
+def _may_change(setting: str, before: Any, now: Any) -> bool:
+    if setting in MENDS or setting in PATHS or setting.endswith(_CAPACITIES):
         return True
+    if setting in _FUNCTIONS:  # their files may move
+        return _function_names(before) == _function_names(now)
     return setting.startswith(("run.", "system.")) and setting != "run.seed"
+
+
+def _function_names(specs: str | tuple[str, ...]) -> list[str]:
+    return [spec.rpartition(":")[2] for spec in ([specs] if isinstance(specs, str) else specs)]
 
 
 def changes(stored: Config, config: Config) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import pickle
 import sys
 import warnings
 import zlib
@@ -16,11 +17,29 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystem
 
+from minirl.base.errors import UserError
 from minirl.base.progress import progress
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import local, sharded_like
 
 _PIECE_BYTES = 2**26
+# All that the pickle of a checkpoint's index may name, by module.
+_INDEX_NAMES = {
+    "torch.distributed.checkpoint.metadata": {
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorStorageMetadata",
+        "ChunkStorageMetadata",
+        "TensorProperties",
+        "_MEM_FORMAT_ENCODING",
+    },
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.serialization": {"_get_layout"},
+    "torch": {"Size", "float32", "int8", "uint8"},
+    "pathlib": {"PosixPath"},
+    "pathlib._local": {"PosixPath"},  # where Python 3.13 has it
+}
 
 
 def copy_to_host(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
@@ -58,9 +77,34 @@ def read_into(tensors: dict[str, Tensor], folder: Path) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is")
         try:
-            dcp.load(tensors, storage_reader=dcp.FileSystemReader(folder), planner=_TickingPlanner(), no_dist=True)
+            dcp.load(tensors, storage_reader=_SafeReader(folder), planner=_TickingPlanner(), no_dist=True)
         except CheckpointException as error:
             raise next(iter(error.failures.values()))[0] from None
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _INDEX_NAMES.get(module, ()):
+            raise pickle.UnpicklingError(f"it names {module}.{name}")
+        return super().find_class(module, name)
+
+
+class _SafeReader(dcp.FileSystemReader):
+    """Reads the index without running what else its pickle might name. torch's own reader would."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        index = folder / ".metadata"
+        try:
+            self._index = _IndexUnpickler(io.BytesIO(index.read_bytes())).load()
+            entries = self._index.state_dict_metadata.values()
+            if not all(type(entry) is dcp.TensorStorageMetadata for entry in entries):
+                raise pickle.UnpicklingError("it lists more than tensors")  # torch would unpickle those
+        except (pickle.UnpicklingError, AttributeError, EOFError) as error:
+            raise UserError(f"{index} is not a checkpoint's index: {error}. Use another checkpoint.") from None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        return self._index
 
 
 class _TickingPlanner(dcp.DefaultLoadPlanner):

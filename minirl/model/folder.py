@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from minirl.base.errors import UserError
-from minirl.base.files import bytes_under, flush_to_disk, read_json
+from minirl.base.files import bytes_under, disk_errors, flush_to_disk, read_json, unused_name
 from minirl.base.progress import for_up_to, progress
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
@@ -36,6 +36,7 @@ DESCRIPTION_FILES = (
     "tokenizer.json",  # last, since every model needs it: a download that has it has finished
 )
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+_DRAFT_MARK = ".minirl-draft"  # a folder that holds this file is an export that did not finish
 _FLUSH_SECONDS = 600  # for one file
 FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
 
@@ -66,8 +67,11 @@ class Weights:
 
     def fingerprint(self) -> int:
         """Of each tensor's first row, which any training changes."""
-        rows = (self.read(name, slice(1)).float().numpy().tobytes() for name in sorted(self._files))
-        return zlib.crc32(b"".join(rows))
+        rows: dict[str, Tensor] = {}
+        for path in set(self._files.values()):
+            with safe_open(path, framework="pt") as file:
+                rows |= {name: file.get_slice(name)[:1] for name in self._files if self._files[name] == path}
+        return zlib.crc32(b"".join(rows[name].float().numpy().tobytes() for name in sorted(rows)))
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Only the given rows leave the disk."""
@@ -107,11 +111,18 @@ def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
     return {f"model-{n:05}-of-{len(files):05}.safetensors": names for n, names in enumerate(files, 1)}
 
 
+def read_description_files(folder: Path) -> dict[str, bytes]:
+    """Return the contents of the folder's configs and tokenizer, by file name."""
+    with disk_errors(f"Cannot read {folder}"):
+        return {name: (folder / name).read_bytes() for name in DESCRIPTION_FILES if (folder / name).exists()}
+
+
 @dataclass(frozen=True)
 class Description:
     """All of a trained model's folder but its weights."""
 
-    source: Path
+    files: dict[str, bytes]
+    """The source's small files. They are held in memory, because its folder may move during a run."""
     config_changes: dict[str, Any]
     end_ids: list[int]
     dtype: torch.dtype
@@ -120,10 +131,9 @@ class Description:
 
     def write(self, folder: Path) -> None:
         """The source's tokenizer unchanged, and its configs brought up to date."""
-        folder.mkdir(parents=True)
-        for name in DESCRIPTION_FILES:
-            if (self.source / name).exists():
-                shutil.copyfile(self.source / name, folder / name)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
         if self.template:
             (folder / "chat_template.jinja").write_text(self.template, encoding="utf-8")
 
@@ -147,12 +157,18 @@ class FolderWriter:
     def __init__(self, folder: Path, parameters: Mapping[str, Tensor], description: Description) -> None:
         self._folder, self._description = folder, description
         self._draft = folder.with_name(f"{folder.name}.partial")
+        self._owns_draft = False
         self._sizes = {name: parameter.numel() * description.dtype.itemsize for name, parameter in parameters.items()}
         self.files = divide_into_files(self._sizes)
 
     def begin(self) -> None:
         with self._errors():
-            shutil.rmtree(self._draft, ignore_errors=True)
+            if (self._draft / _DRAFT_MARK).exists():
+                shutil.rmtree(self._draft)
+            self._draft = unused_name(self._draft)
+            self._draft.mkdir(parents=True)
+            self._owns_draft = True
+            (self._draft / _DRAFT_MARK).touch()
             self._description.write(self._draft)
             if len(self.files) > 1:
                 weight_map = {name: file for file, names in self.files.items() for name in names}
@@ -169,6 +185,7 @@ class FolderWriter:
             for path in self._draft.iterdir():
                 with progress.shown_by(for_up_to(_FLUSH_SECONDS)):
                     flush_to_disk(path)
+            (self._draft / _DRAFT_MARK).unlink()
             self._draft.rename(self._folder)
 
     @contextlib.contextmanager
@@ -176,5 +193,6 @@ class FolderWriter:
         try:
             yield
         except (OSError, SafetensorError) as error:
-            shutil.rmtree(self._draft, ignore_errors=True)
+            if self._owns_draft:
+                shutil.rmtree(self._draft, ignore_errors=True)
             raise UserError(f"Cannot write the model to {self._folder}: {error}.") from None

@@ -41,6 +41,8 @@ def introduction(
     ]
     if setup.samples and config.rollout.extra_groups and config.rollout.prompts_per_step < setup.machine.ranks:
         warnings = [*warnings, "rollout.extra_groups deals whole groups, and a step has fewer than there are ranks."]
-    if ignored := [name for name in changed if name in unused and not name.startswith("system.")]:
+    if ignored := [
+        name for name in changed if name in unused and name not in config.kept and not name.startswith("system.")
+    ]:
         warnings = [*warnings, f"these settings have no effect on this run: {', '.join(ignored)}."]
     return "\n".join([*lines, *(f"warning: {warning}" for warning in [*warnings, *doubts(config)])])

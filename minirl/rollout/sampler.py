@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from minirl.base.clock import clock
-from minirl.base.errors import UserError
+from minirl.base.errors import Diverged
 from minirl.base.progress import progress
 from minirl.config import RolloutConfig
 from minirl.data.episode import Episode, by_group
@@ -189,4 +189,4 @@ class Sampler:
         episode.logprobs += logprobs
         episode.entropy += sum(entropies)
         if math.isnan(episode.entropy):
-            raise UserError("The model's logits are not finite. Lower optim.lr, and check the starting weights.")
+            raise Diverged("The model's logits are not finite. Lower optim.lr, and check the starting weights.")

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import hashlib
 import math
+import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -28,15 +28,18 @@ from minirl.engine.plan import Plan, Setup
 from minirl.engine.ranks import Ranks
 from minirl.engine.run_folder import RunFolder
 from minirl.engine.stored_settings import MENDS, changes, kept_lines
-from minirl.model.folder import Description, Weights
+from minirl.model.folder import Description, Weights, read_description_files
 from minirl.report import plans
 from minirl.report.hub import prepare_upload, upload
 from minirl.report.introduction import introduction
 from minirl.report.loggers import check_loggers
 from minirl.rollout.roll_out import Functions
-from minirl.start import trial
+from minirl.start import fingerprints, trial
 from minirl.start.inputs import Data, read_data, start_functions
 from minirl.start.models import Source, find_sources
+from minirl.start.same_inputs import check_finished_inputs, check_resumed_inputs
+
+_REWARD_SETTINGS = ("reward.arguments", "reward.on_failure")
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ class Job(Generic[Data]):
     plan: Plan
     folder: RunFolder
     resumed: Manifest | None = None
+    stored: Config | None = None
+    """The settings that the run in the folder had before this start, if there is one."""
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -66,11 +71,31 @@ class Job(Generic[Data]):
         roles = [role for role in self.weights if role not in UPDATE_PHASES]
         return {self.sources[role].setting: self.weights[role].fingerprint() for role in roles}
 
+    @property
+    def reward_hash(self) -> str:
+        """A hash of all that decides the rewards and that a resume may change."""
+        if not self.functions:
+            return ""
+        environment, settings = self.functions.environment, flatten(self.config)
+        code = self.functions.rewards.code_hash, environment.code_hash if environment else 0
+        return fingerprints.digest([code, [settings.get(name) for name in _REWARD_SETTINGS]])
+
+    @property
+    def reward_version(self) -> int:
+        """How often the rewards have changed in this run, this start included."""
+        if not self.resumed or not self.stored or not self.functions:
+            return 0
+        if self.resumed.reward_hash:
+            changed = self.resumed.reward_hash != self.reward_hash
+        else:
+            changed = any(name in _REWARD_SETTINGS for name in changes(self.stored, self.config))
+        return self.resumed.reward_version + 1 if changed else self.resumed.reward_version
+
 
 @contextlib.contextmanager
 def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
     """Holds the run folder and the functions' workers. Gives None if the run has already finished."""
-    arguments = hashlib.sha256(ascii(config.reward.arguments).encode()).hexdigest()[:8]  # they can hold keys
+    arguments = fingerprints.digest(config.reward.arguments)  # they can hold keys
     ranks.require_same(flatten(config) | {"reward.arguments": f"values with the hash {arguments}"})
     if not config.run.trial_steps and _has_finished(config, ranks):
         yield None
@@ -83,7 +108,8 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
             job = _read_inputs(config, RunFolder(Path(config.run.dir)), ranks, stack)
             if not config.run.trial_steps:
                 stack.enter_context(claim(job.folder, ranks))
-                job = replace(job, resumed=newest_whole(CheckpointFolder(job.folder.checkpoints), ranks))
+                stored = _stored_settings(config, job.folder, ranks)  # again, now that no other run can change them
+                job = replace(job, stored=stored, resumed=newest_whole(CheckpointFolder(job.folder.checkpoints), ranks))
             ranks.on_first(_begin, job)
         memory.cap(ranks.device, config.system.memory_limit_gib)
         stack.enter_context(job.plan.kernels(ranks.device))
@@ -94,18 +120,27 @@ def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
             raise
 
 
-def _has_finished(config: Config, ranks: Ranks) -> bool:
-    folder, length = RunFolder(Path(config.run.dir)), "epochs" if config.run.epochs else "steps"
+def _stored_settings(config: Config, folder: RunFolder, ranks: Ranks) -> Config | None:
+    """Return the settings of the run in the folder, on every rank, or refuse a folder that is not this run's."""
     with ranks.together():
         stored = folder.check(config) if ranks.is_first else None
-        stored = stored if stored and folder.model.exists() else None
-    if not (stored := ranks.gather(stored)[0]) or getattr(stored.run, length) != getattr(config.run, length):
+    return ranks.gather(stored)[0]
+
+
+def _has_finished(config: Config, ranks: Ranks) -> bool:
+    folder, length = RunFolder(Path(config.run.dir)), "epochs" if config.run.epochs else "steps"
+    stored = _stored_settings(config, folder, ranks)
+    if not stored or not ranks.gather(os.path.exists(folder.model))[0]:
+        return False
+    if getattr(stored.run, length) != getattr(config.run, length):
         return False
     if lines := "".join(f"  {line}\n" for name, line in changes(stored, config).items() if name in MENDS):
         raise SharedError(
             f"The run in {folder.path} has finished, with other settings:\n{lines}"
             f"To go on with these, raise --run.{length}. To start anew, give another --run.dir."
         )
+    with progress.shown_by(computing()):
+        ranks.on_first(check_finished_inputs, stored, config, folder)
     ranks.on_first(_point_to_the_result, override(config, {"run.steps": stored.run.steps}), folder, length)
     return True
 
@@ -124,6 +159,7 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
         ranks.shards(config.system.sharding)  # refuses nodes that cannot be sharded so
         sources = find_sources(config)
         policy, functions, step_tokens = sources["policy"], None, 0
+        files = read_description_files(policy.folder)
         train: Any
         train, held_out = read_data(config, policy.tokenizer)
         end_ids = list(policy.tokenizer.end_ids)
@@ -154,19 +190,22 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
         weights = {role: source.weights(watched) for role, source in sources.items() if not config.run.trial_steps}
     ranks.require_same(asdict(plan))
     dtype = getattr(torch, plan.dtype if config.run.export_dtype == "auto" else config.run.export_dtype)
-    description = Description(
-        policy.folder, policy.config_changes(), end_ids, dtype, policy.tokenizer.replaced_template
-    )
+    description = Description(files, policy.config_changes(), end_ids, dtype, policy.tokenizer.replaced_template)
     return Job(config, sources, weights, description, train, held_out, data_hash, functions, setup, plan, folder)
 
 
 def _begin(job: Job[Data]) -> None:
     """The folder changes only once all checks have passed."""
-    config, folder = job.config, job.folder
-    stored = folder.check(config)  # again, now that no other run can change it
+    config, folder, stored = job.config, job.folder, job.stored
     finished_at = stored.run.steps if stored and folder.model.exists() else None
     step = job.resumed.metrics["step"] if job.resumed else 0
     _check_can_go_on(job, step, finished_at)
+    now: dict[str, str] = {}
+    if not config.run.trial_steps:
+        now = fingerprints.take_fingerprints(job.sources, job.weights, job.train, job.held_out, job.functions)
+    changed: list[str] = []
+    if stored:
+        now, changed = check_resumed_inputs(stored, config, job.sources, now, job.data_hash, job.resumed)
     warnings = job.tokenizer.doubts(config.data) + (job.functions.warnings if job.functions else [])
     for role, source in job.sources.items():
         if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
@@ -176,11 +215,13 @@ def _begin(job: Job[Data]) -> None:
     say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
     for line in kept_lines(config):
         say(f"kept    {line}")
-    for line in changes(stored, config).values() if stored else ():
+    for line in changed:
         say(f"changed {line}")
+    if job.resumed and job.reward_version > job.resumed.reward_version and job.held_out and config.run.keep_best:
+        say("The rewards have changed, so the best checkpoint is chosen anew. The earlier best is kept too.")
     choices = {f"system.{name}": x for name, x in asdict(job.plan).items() if getattr(config.system, name) == "auto"}
     collectives = schedule.everything(job.setup, job.plan, job.description.dtype)
-    folder.begin(config, choices, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)
+    folder.begin(config, choices, now, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)
 
 
 def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None:
@@ -189,11 +230,6 @@ def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None
         raise UserError(f"run.steps is {config.run.steps}, but the run in {folder.path} has already done {done}.")
     if finished_at and not job.resumed:
         raise UserError(f"The run in {folder.path} has finished, and has no checkpoint to go on from.")
-    if job.resumed and job.resumed.prompts_hash != job.data_hash:
-        raise UserError(
-            f"The rows in data.train have changed since the run in {folder.path} began, so its place in them "
-            "is lost. Put them back, or give another --run.dir."
-        )
     for setting, fingerprint in job.frozen.items():
         if job.resumed and job.resumed.frozen.get(setting, fingerprint) != fingerprint:
             raise UserError(

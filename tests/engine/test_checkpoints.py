@@ -63,7 +63,7 @@ def stopped(train, monkeypatch, tmp_path):
 )
 def test_stopped_and_resumed_equals_unbroken(stopped, train, unbroken, folder, owner, method, phase, step, saved):
     run = stopped(owner, method, phase, step)
-    assert steps_saved(run) == [saved]
+    assert steps_saved(run) == [saved, *[2] * (saved > 2)]  # an evaluation saves one too
     assert Manifest.read(CheckpointFolder(run.path / "checkpoints").of(saved)).counters["updates"] == saved
     train(*FLAGS).assert_same(unbroken(*FLAGS), folder, exactly=True)
 
@@ -86,7 +86,7 @@ PPO = """--algorithm ppo --critic.lr 1e-3 --critic.solo-steps 1 --optim.ppo-epoc
 )
 def test_the_other_algorithms_resume_to_the_bit(stopped, train, folder, tmp_path, flags, phase, saved):
     flags = [*flags.format(here=tmp_path).split(), "--system.micro-batch-tokens", 20]
-    assert steps_saved(stopped(learner.ShardedModel, "run", phase, 3, *flags)) == [saved]
+    assert steps_saved(stopped(learner.ShardedModel, "run", phase, 3, *flags))[0] == saved
     resumed, unbroken = train(*FLAGS, *flags), train(*FLAGS, *flags, name="unbroken")
     resumed.assert_same(unbroken, folder, exactly=True)
     if "ppo" in flags:
@@ -197,9 +197,9 @@ def test_a_damaged_checkpoint_is_passed_over_aloud(train, unbroken, folder, caps
 
 def test_a_checkpoint_that_cannot_be_used_is_never_started_over(train, edit_json, capsys):
     checkpoint = train().path / "checkpoints" / "step-000003"
-    assert json.loads((checkpoint / "manifest.json").read_text())["format"] == 1
+    assert json.loads((checkpoint / "manifest.json").read_text())["format"] == 2
     flip_a_bit(checkpoint / "__0_0.distcp")
-    for version, message in [(1, "Every checkpoint is damaged"), (2, "has format 2")]:
+    for version, message in [(2, "Every checkpoint is damaged"), (3, "has format 3")]:
         edit_json(checkpoint / "manifest.json", format=version)
         with pytest.raises(SystemExit, match="1"):
             train("--run.steps", 4)

@@ -23,7 +23,7 @@ def store(recipe):
 
     def store(*flags):
         (recipe.parent / "run/checkpoints").mkdir(parents=True, exist_ok=True)
-        write_stored(recipe.parent / "run", recipes.parse([str(recipe), *flags]), {})
+        write_stored(recipe.parent / "run", recipes.parse([str(recipe), *flags]), {}, {})
         return lambda *flags: recipes.parse([str(recipe), *flags], "train", with_stored)
 
     return store

@@ -1,0 +1,220 @@
+"""A run survives moves, failing disks and divergence, notices other inputs, and harms no file of the user's."""
+
+import errno
+import os
+import pickle
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from minirl.base.errors import UserError
+from minirl.cli import main
+from minirl.engine import checkpoints, tensor_files
+from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
+from minirl.engine.optimizer import Optimizer
+from tests import tiny
+
+RELEASE = tiny.ROOT / "tests/released/0.1.0"
+
+
+@pytest.fixture
+def project(tmp_path, folder, monkeypatch):
+    """The current folder, with a model, rows and a short recipe whose paths are all relative."""
+    path = tmp_path / "project"
+    shutil.copytree(folder, path / "model")
+    recipe = tiny.write_recipe(path, "model")
+    recipe.write_text(recipe.read_text().replace("steps = 3", "steps = 1").replace("tokens = 20", "tokens = 4"))
+    monkeypatch.chdir(path)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    return path
+
+
+def train(*flags, recipe="tiny.toml"):
+    main(["train", recipe, *map(str, flags)])
+    return tiny.Run(Path("runs/tiny").absolute())
+
+
+def contents(path="runs"):
+    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Gives the error of a start that has to fail and to change nothing."""
+
+    def refusal(*flags, **options):
+        before = contents()
+        with pytest.raises(SystemExit, match=r"^1$"):
+            train(*flags, **options)
+        assert contents() == before
+        return capsys.readouterr().err
+
+    return refusal
+
+
+def saved():
+    return CheckpointFolder(Path("runs/tiny/checkpoints")).steps()
+
+
+def replace_in(name, old, new):
+    text = Path(name).read_text()
+    assert old in text
+    Path(name).write_text(text.replace(old, new, 1))
+    return lambda: Path(name).write_text(text)
+
+
+def test_a_run_saves_after_its_starting_model_has_moved_and_resumes_from_the_new_place(project, monkeypatch, capsys):
+    step = Optimizer.step
+    with monkeypatch.context() as patch:
+        patch.setattr(Optimizer, "step", lambda *arguments: os.rename("model", "moved") or step(*arguments))
+        run = train()
+    assert (run.path / "model/tokenizer.json").read_bytes() == Path("moved/tokenizer.json").read_bytes()
+    train("--model.path", "./model")
+    assert "already finished" in capsys.readouterr().out
+    assert len(train("--model.path", "moved", "--run.steps", 2).steps) == 2
+
+
+def test_a_project_can_move(project, monkeypatch):
+    shutil.copy("eval.jsonl", "only-in-a-flag.jsonl")
+    train("--data.eval", "only-in-a-flag.jsonl")
+    monkeypatch.chdir(project.rename(project.with_name("second")))
+    replace_in("tiny.toml", ', eval = "eval.jsonl"', "")
+    assert "eval_reward" in train("--run.steps", 2).steps[1]
+    monkeypatch.chdir(Path.cwd().rename(project.with_name("third")))
+    assert len(train("--run.steps", 3, recipe="runs/tiny/config.toml").steps) == 3
+
+
+def test_changed_inputs_are_refused_whether_or_not_the_run_has_finished(project, refusal):
+    train()
+    for name, old, new, cause in [
+        ("train.jsonl", '"flat"', '"none"', "the rows in data.train"),
+        ("eval.jsonl", '"flat"', '"none"', "the rows in data.eval"),
+        ("model/chat_template.jinja", "assistant", "assistant w9", "the chat template of model.path"),
+        ("model/config.json", "10000.0", "500.0", "the config of model.path"),
+    ]:
+        put_back = replace_in(name, old, new)
+        assert cause in refusal()
+        assert cause in refusal("--run.steps", 2)
+        put_back()
+    assert "the weights at model.path" in refusal("--model.path", tiny.write_model(project / "other", spread=0.2))
+    assert len(train("--run.steps", 2).steps) == 2
+
+
+def test_a_finished_run_with_no_checkpoint_notices_other_rows(project, refusal):
+    train("--run.keep-checkpoints", 0)
+    assert "the rows in data.train" in refusal("--data.train", "eval.jsonl")
+    train("--data.train", "eval.jsonl", "--run.dir", "another")
+    assert Path("another/model").exists()
+
+
+def test_a_run_of_format_1_can_move_and_notices_another_config(project, monkeypatch, refusal):
+    monkeypatch.chdir(shutil.copytree(RELEASE, project / "released"))
+    os.rename("runs/sft", "runs/tiny")
+    assert Manifest.read(Path("runs/tiny/checkpoints/step-000004")).reward_version == 0
+    flags = "--run.dir", "runs/tiny", "--run.steps", 5
+    put_back = replace_in("model/config.json", "10000.0", "500.0")
+    assert "the config of model.path" in refusal(*flags, recipe="sft.toml")
+    put_back()
+    assert len(train(*flags, recipe="sft.toml").steps) == 5
+
+
+def test_the_best_is_kept_and_chosen_anew_when_the_rewards_change(project, capsys):
+    source = "def even(completion, trainer_state):\n    return {} - trainer_state.global_step\n"
+    Path("reward.py").write_text(source.format(100))
+    train("--run.steps", 3, "--run.eval-every", 1, "--run.keep-checkpoints", 1)
+    assert saved() == [3, 1]
+    assert "The checkpoint of step 1 did better" in capsys.readouterr().out.splitlines()[-1]
+    Path("reward.py").write_text(source.format(10))
+    train("--run.steps", 6)
+    assert "changed the code of reward.functions" in capsys.readouterr().out
+    assert saved() == [6, 4, 1]
+    main(["export", "runs/tiny", "--step", "best"])
+    assert Path("runs/tiny/model-step-4").exists()
+
+
+def test_export_does_not_pass_off_another_checkpoint_as_the_best(project, capsys):
+    Path("reward.py").write_text("def even(completion, trainer_state):\n    return -trainer_state.global_step\n")
+    train("--run.steps", 2, "--run.eval-every", 1, "--run.keep-best", 0)
+    with pytest.raises(SystemExit, match=r"^1$"):
+        main(["export", "runs/tiny", "--step", "best"])
+    assert "give --step 2" in capsys.readouterr().err
+    main(["export", "runs/tiny", "--step", "2"])
+    assert Path("runs/tiny/model-step-2").exists()
+
+
+def test_checkpoints_that_cannot_be_reached_stop_the_run_and_change_nothing(project, refusal, monkeypatch):
+    train("--run.steps", 2, "--run.save-every", 1)
+    shutil.rmtree("runs/tiny/model")
+    os.rename("runs/tiny/checkpoints", "disk")
+    os.symlink(project / "mount", "runs/tiny/checkpoints")
+    assert "Cannot list the checkpoints" in refusal("--run.steps", 3)
+    os.mkdir("mount")
+    assert "links to an empty folder" in refusal("--run.steps", 3)
+    os.rename("disk", "mount")
+
+    def read_bytes(path, read=Path.read_bytes):
+        if path.match("step-000002/manifest.json"):
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", read_bytes)
+        assert "Input/output error" in refusal("--run.steps", 3)
+    assert saved() == [2, 1]
+    assert len(train("--run.steps", 3).steps) == 3
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "sft"])
+def test_divergence_leaves_the_last_sound_checkpoint_and_a_lower_rate_goes_on(project, capsys, algorithm):
+    flags = tiny.supervised("sft", project).split() if algorithm == "sft" else []
+    train(*flags, "--data.eval", "--run.save-every", 1, "--run.keep-checkpoints", 1)
+    with pytest.raises(SystemExit, match=r"^1$"):
+        train(*flags, "--data.eval", "--run.steps", 9, "--optim.lr", 1e30)
+    assert "Lower optim.lr" in capsys.readouterr().err
+    assert saved() == [1]
+    run = train(*flags, "--data.eval", "--run.steps", 3, "--optim.lr", 1e-3)
+    assert run.change_from(project / "model").abs().max() < 0.01
+    assert saved() == [3]
+
+
+def test_a_run_saves_when_its_minutes_have_passed(project, monkeypatch):
+    now, step = [0], Optimizer.step
+    monkeypatch.setattr(checkpoints, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(Optimizer, "step", lambda *arguments: now.append(now.pop() + 11 * 60) or step(*arguments))
+    train("--run.steps", 5, "--run.keep-checkpoints", 9)
+    assert saved() == [5, 4, 2]
+
+
+def test_only_what_minirl_made_is_deleted_or_overwritten(project, refusal):
+    Path("runs/tiny").mkdir(parents=True)
+    Path("runs/tiny/schedule.txt").write_text("mine")
+    assert "schedule.txt, which is not a minirl run's" in refusal()
+    os.remove("runs/tiny/schedule.txt")
+
+    def plant(*names):
+        for name in names:
+            Path(name).parent.mkdir(exist_ok=True)
+            Path(name).write_text("mine")
+
+    plant("out.partial/notes", "runs/tiny/model.partial/notes", "runs/tiny/.token", "runs/tiny/config.partial")
+    train("--run.keep-checkpoints", 1, "--run.keep-best", 0)
+    plant("runs/tiny/checkpoints/step-000001/notes", "runs/tiny/checkpoints/step-one.partial/notes")
+    train("--run.steps", 2)
+    main(["export", "runs/tiny", "--output", "out"])
+    assert saved() == [2]
+    assert list(contents(".").values()).count(b"mine") == 6
+    assert sorted(os.listdir("out")) == sorted(os.listdir("runs/tiny/model"))
+
+
+def test_an_index_can_run_no_code(tmp_path):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    with pytest.raises(UserError, match="is not a checkpoint's index"):
+        tensor_files.read_into({"weight": torch.empty(1)}, tmp_path)
+    assert not (tmp_path / "made").exists()
