@@ -78,6 +78,7 @@ def unused_settings(config: Config) -> list[str]:
         ("optim.mini_batches", "optim.ppo_epochs", "data.max_prompt_tokens", "data.long_prompts"): not supervised,
         ("run.show_sample_every",): not supervised,
         ("run.keep_best",): config.data.holds_out and config.run.keep_checkpoints > 0,
+        ("data.eval_split",): config.data.eval_fraction > 0,
         ("run.hub_private",): bool(config.run.hub_repo),
         ("run.log_samples", "system.decode_batch", "system.kv_pool_tokens", "system.sampler_memory"): not supervised,
         ("system.frozen_models",): any(role not in UPDATE_PHASES for role in model_settings(config)),

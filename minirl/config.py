@@ -22,6 +22,7 @@ Algorithm = Literal[
 ]
 Advantage = Literal["z_score", "group_mean", "leave_one_out", "whitened_return", "gae", "teacher"]
 Average = Literal["token", "sequence", "constant"]
+LIMITS = ("data.max_prompt_tokens", "data.max_tokens")  # in a run, these follow the rows unless they are set
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,8 @@ class DataConfig:
     """Held-out sources."""
     eval_fraction: float = 0.0
     """In place of `eval`: the share of the training rows to hold out."""
+    eval_split: Literal["prompts", "rows"] = "prompts"
+    """That share is whole prompts, the same for every seed, or single rows that `run.seed` chooses."""
     columns: tuple[str, ...] = ()
     """NAME=COLUMN gives a column another name, as in prompt=query. Of several for a name, a row takes its first."""
     system: str = ""
@@ -57,11 +60,11 @@ class DataConfig:
     template_options: tuple[str, ...] = ()
     """NAME=VALUE sets a variable of the template, as in enable_thinking=false."""
     max_prompt_tokens: int = 1024
-    """The longest prompt, counted after the chat template."""
+    """The longest prompt, counted after the chat template. Unless it is given, a run's follows its rows."""
     long_prompts: Literal["drop", "refuse"] = "drop"
     """Whether a longer prompt is dropped and counted, or stops the run. None is ever cut."""
     max_tokens: int = 4096
-    """The longest sequence for `sft`, which cuts a longer one, and for `reward_model`, which drops it."""
+    """The longest sequence. `sft` cuts a longer one, and `reward_model` drops it. Unless given, it follows the rows."""
     tokens_per_step: int = 32768
     """Tokens in the mean step of `sft` or `reward_model`, over all ranks."""
 
@@ -239,7 +242,7 @@ class RunConfig:
     epochs: float = 0.0
     """Above 0, this many passes over the data decide `steps`. Supervised runs take 3, unless `steps` is given."""
     seed: int = 0
-    """Decides the order of rows, which are held out, and every sampled token."""
+    """Decides the order of rows, and every sampled token."""
     eval_every: int = 50
     """Steps between evaluations, beside those before the first step and after the last. 0: only those."""
     save_every: int = 50
@@ -322,6 +325,10 @@ class Config:
     """The names of the settings that a recipe, a flag or a program gave. This is not a setting itself."""
     kept: Annotated[tuple[str, ...], Suppress] = field(default=(), compare=False, repr=False)
     """The names of those that a resume took from the stored run. This is not a setting either."""
+
+    def is_set(self, setting: str) -> bool:
+        """Return whether the user chose this setting's value, now or when the run began."""
+        return setting in self.given or setting in self.kept
 
 
 def flatten(config: Config) -> dict[str, Any]:

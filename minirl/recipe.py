@@ -9,6 +9,7 @@ import glob
 import io
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
@@ -76,7 +77,14 @@ def checked(config: Config, command: str, complete: Completion = lambda config: 
 def _read_recipe(recipe: str | None) -> tuple[Settings, str]:
     if recipe is None:
         return {}, "run"
-    return _anchor(_read_settings(path := _find(recipe)), path.parent), path.stem
+    settings, chosen = _read_settings(path := _find(recipe)), _chosen_limits(path)
+    return _anchor({name: settings[name] for name in settings if name not in chosen}, path.parent), path.stem
+
+
+def _chosen_limits(path: Path) -> set[str]:
+    """Return the limits that a run's `config.toml` has because the run chose them, unless they were edited since."""
+    found = re.findall(r"^(\w+) = (\d+)  # chosen: \2$", read_text(path), re.MULTILINE)
+    return {f"data.{key}" for key, _ in found}
 
 
 def _combine(written: Settings, given: Settings, name: str) -> Config:
@@ -92,7 +100,9 @@ def _checked(config: Config, command: str) -> Config:
 
 
 def read(path: Path) -> Config:
-    return _fill_in(_read_settings(path))
+    """Return a file's settings. A limit that a run chose has its value, but does not count as given."""
+    config, chosen = _fill_in(_read_settings(path)), _chosen_limits(path)
+    return replace(config, given=tuple(name for name in config.given if name not in chosen))
 
 
 def _fill_in(settings: Settings) -> Config:
@@ -162,7 +172,9 @@ def _follow_move(settings: Settings, run_dir: str) -> Settings:
 
 
 def _from_format_1(settings: Settings) -> Settings:
-    """Leave out the planner's choices, which format 1 wrote as if they had been given."""
+    """Leave out the planner's choices, which format 1 wrote as if they had been given, and keep its held-out rows."""
+    if settings.get("data.eval_fraction"):
+        settings = {"data.eval_split": "rows"} | settings
     planned = {f"system.{each.name}" for each in fields(SystemConfig) if each.default == "auto"}
     return {name: value for name, value in settings.items() if name not in planned}
 

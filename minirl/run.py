@@ -103,7 +103,7 @@ class Run:
                         metrics |= self._measure(metrics)
                     self._conclude(metrics, evaluate)
             except Stopped:
-                checkpoints.save_before_leaving(metrics, self.carried, is_last=True)
+                checkpoints.save_before_leaving(metrics, self.carried, is_healthy=True)
                 raise
             except Diverged:
                 with contextlib.suppress(SharedError):  # the first error is the one to show
@@ -112,7 +112,7 @@ class Run:
             except SharedError:
                 if metrics["step"] and progress.state_is_whole:
                     with contextlib.suppress(SharedError):  # the first error is the one to show
-                        checkpoints.save_before_leaving(metrics, self.carried, is_last=False)
+                        checkpoints.save_before_leaving(metrics, self.carried, is_healthy=False)
                 raise
             checkpoints.finish()
             if not job.config.run.trial_steps:
@@ -172,5 +172,4 @@ class Run:
             self.reporter.log_step(metrics)
             self._checkpoints.check()
         if step and (due(run.save_every) or self._save_is_overdue or (run.keep_best and evaluates)):
-            is_last = step == run.steps
-            self._checkpoints.save(metrics, self.carried, is_last)
+            self._checkpoints.save(metrics, self.carried)

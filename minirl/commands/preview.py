@@ -66,7 +66,7 @@ def _census(data: Prompts | Examples) -> str:
     lengths, notes = [max(map(len, item.sequences)) for item in data.sample], data.notes
     if not data.is_whole:
         lengths, tally = [], Tally()
-        for row, (item, note) in tqdm(
+        for row, (item, note, _) in tqdm(
             data.outcomes(data.rows), total=len(data), unit=" rows", file=sys.stderr, disable=None
         ):
             tally.add(row, note)

@@ -40,6 +40,7 @@ class Outcome(NamedTuple, Generic[Item]):
     """None if the row is dropped."""
     note: str = ""
     """What was done to the row, with {} for how many it was done to."""
+    too_long: bool = False
 
 
 class Tally:
@@ -61,21 +62,29 @@ class Tally:
 class Dataset(Generic[Item]):
     noun: str
 
-    def __init__(self, rows: Rows, tokenizer: Tokenizer, config: DataConfig, held_out: bool = False) -> None:
+    def __init__(
+        self, rows: Rows, tokenizer: Tokenizer, config: DataConfig, held_out: bool = False, limit_is_set: bool = True
+    ) -> None:
         """Rows that are `held_out` are all used at once, so their sample is all of them."""
+        held_out_by = "data.eval" if config.eval else "data.eval_fraction"
+        self.setting, self._limit_is_set = held_out_by if held_out else "data.train", limit_is_set
         self.tokenizer, self.config, self._weights = tokenizer, config, () if held_out else config.weights
         self.is_whole = held_out or len(rows) <= READ_WHOLE_UP_TO
         numbers, tally = rows.numbers if self.is_whole else rows.spread(SAMPLE_ROWS), Tally()
         self._looked_at, self._known = rows.only(numbers), dict[int, Item]()
-        for number, (row, (item, note)) in zip(numbers.tolist(), self.outcomes(self._looked_at), strict=True):
-            tally.add(row, note)
-            if item:
-                self._known[number] = item
+        self.rows_read = len(numbers)
+        self.too_long: list[str] = []  # the places of the rows that were read, and dropped for their length
+        for number, (row, outcome) in zip(numbers.tolist(), self.outcomes(self._looked_at), strict=True):
+            tally.add(row, outcome.note)
+            if outcome.item:
+                self._known[number] = outcome.item
+            if outcome.too_long:
+                self.too_long.append(row.place)
         self.sample, self.notes = list(self._known.values()), tally.notes()
         self.rows = rows.only(np.array(list(self._known), int)) if self.is_whole else rows
         self._order = functools.lru_cache(maxsize=2)(functools.partial(self.rows.order, self._weights))
-        held_out_by = "data.eval" if config.eval else "data.eval_fraction"
-        self._refuse_if_empty(held_out_by if held_out else "data.train", rows)
+        if limit_is_set or self.sample or not self.too_long:  # or else `limits.follow_rows` has more to say
+            self._refuse_if_empty(self.setting, rows)
 
     @property
     def limit(self) -> int:
@@ -100,8 +109,15 @@ class Dataset(Generic[Item]):
 
     @property
     def longest(self) -> int:
-        lengths = (len(ids) for item in self.sample for ids in item.sequences)
-        return max(lengths, default=0) if self.is_whole else self.limit
+        return self.longest_read if self.is_whole else self.limit
+
+    @property
+    def longest_read(self) -> int:
+        return max((len(ids) for item in self.sample for ids in item.sequences), default=0)
+
+    def _dropped_as_too_long(self, setting: str) -> Outcome[Item]:
+        limit = f"{setting} = {self.limit}" if self._limit_is_set else f"{self.limit} tokens"
+        return Outcome(None, "dropped {} longer than " + limit, too_long=True)
 
     def hash(self) -> int:
         texts = (ascii(item.identity).encode() for item in self.sample)

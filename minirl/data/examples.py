@@ -136,6 +136,9 @@ class Conversations(Examples):
             if spans and not closers:  # with a template that closes no turn, the model would never learn to stop
                 end = _end(targets)
                 ids, targets = np.append(ids[:end], tokenizer.end_ids[0]), np.append(targets[:end], True)
+        is_unread = len(text) > self.limit * CHARACTERS_PER_TOKEN
+        if not self._limit_is_set and (is_unread or _end(targets) > self.limit):
+            return self._dropped_as_too_long("data.max_tokens")
         limit = f"data.max_tokens = {self.limit}"
         if (end := _end(targets[: self.limit])) < 2:  # nothing predicts the first token
             return Outcome(None, "dropped {} with nothing of the assistant's within " + limit)
@@ -172,7 +175,7 @@ class Pairs(Examples):
         tokenizer, plain = self.tokenizer, _is_plain(row)
         chosen, rejected = (tokenizer.up_to_scored_token(tokenizer.as_document(ids) if plain else ids) for ids in sides)
         if max(len(chosen), len(rejected)) > self.limit:
-            return Outcome(None, f"dropped {{}} longer than data.max_tokens = {self.limit}")
+            return self._dropped_as_too_long("data.max_tokens")
         if chosen == rejected:
             return Outcome(None, "dropped {} whose chosen and rejected are the same tokens")
         note = "read {} with no prompt as plain text, without the chat template" * plain

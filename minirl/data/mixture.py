@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from minirl.base.errors import UserError
 from minirl.config import DataConfig
 from minirl.data.rows import Row
 from minirl.data.tables import Table, open_tables
@@ -84,16 +83,12 @@ def open_rows(sources: Sequence[str], config: DataConfig, default_split: str = "
     return Rows([open_tables(source, default_split) for source in sources], config.columns)
 
 
-def train_and_held_out(config: DataConfig, seed: int) -> tuple[Rows, Rows]:
+def open_train_and_eval(config: DataConfig) -> tuple[Rows, Rows]:
+    """Return the rows of `data.train` and of `data.eval`, once `data.columns` is known to fit them."""
     rows, given = open_rows(config.train, config), open_rows(config.eval, config, default_split="test")
     for new, candidates in _columns_by_name(config.columns).items():
         looked_at = (each.read(number) for each in (rows, given) for number in each.spread(1000))
         if not any(row.has(old) for row in looked_at for old in candidates):
             named = " and ".join(f'"{old}"' for old in candidates)
             raise (rows or given).read(0).lacks(f"data.columns names {named}, and no row was found to have it", new)
-    if not config.eval_fraction:
-        return rows, given
-    if (count := max(1, round(config.eval_fraction * len(rows)))) >= len(rows):
-        raise UserError(f"data.eval_fraction = {config.eval_fraction} leaves none of the {len(rows)} rows to train on.")
-    held = np.sort(np.random.default_rng([seed, 0, 2]).choice(len(rows), count, replace=False))
-    return rows.only(np.delete(rows.numbers, held)), rows.only(held)
+    return rows, given

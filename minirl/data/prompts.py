@@ -51,7 +51,7 @@ class Prompts(Dataset[Prompt]):
             return Outcome(prompt)
         if self.config.long_prompts == "refuse":
             raise prompt.row.error(f'the prompt is {too_long}. Raise that, or set data.long_prompts = "drop".')
-        return Outcome(None, "dropped {} " + too_long)
+        return self._dropped_as_too_long("data.max_prompt_tokens")
 
     def draw(self, places: Iterable[int], seed: int) -> dict[int, Prompt]:
         """The prompts at these places in the run's order. Each pass over the data has an order of its own."""

@@ -38,7 +38,7 @@ class Tokenizer:
         settings |= {key: value for key, value in optional("tokenizer_config.json").items() if value is not None}
         self._core = _load_core(folder / "tokenizer.json", settings.get("added_tokens_decoder", {}))
         sources = _template_sources(folder, settings.get("chat_template"))
-        self._folder, self._templates = folder, {name: compile_template(sources[name], folder) for name in sources}
+        self.folder, self._templates = folder, {name: compile_template(sources[name], folder) for name in sources}
         self.template_source = "".join(sources.values())  # of the template in effect
         self._tools: Tools | None = None
         self.replaced_template = ""
@@ -89,7 +89,7 @@ class Tokenizer:
         tools = self._tools or tools
         if not (template := self._templates.get("tool_use" if tools else "default") or self._templates.get("default")):
             raise UserError(
-                f"{self._folder} has no chat template. Set data.template to a file with one, or to none for plain text."
+                f"{self.folder} has no chat template. Set data.template to a file with one, or to none for plain text."
             )
         given = {"messages": messages, "add_generation_prompt": not finished, "tools": tools}
         return template.render({"documents": None} | self._variables | given)

@@ -77,7 +77,7 @@ class Checkpoints:
         self._saves = config.keep_checkpoints > 0 and not config.trial_steps
         self._description, self._data_hash, self._frozen, self._ranks = description, data_hash, frozen, ranks
         self._reward_hash, self._reward_version = reward_hash, reward_version
-        self._saved_at = time.monotonic()
+        self._saved_at, self._is_stopping = time.monotonic(), False
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
         self._restored: Manifest | None = None
@@ -98,11 +98,11 @@ class Checkpoints:
         """Return whether `run.save_minutes` have passed since the last save, by this rank's clock."""
         return 0 < self._config.save_minutes <= (time.monotonic() - self._saved_at) / 60
 
-    def save(self, metrics: dict[str, Any], carried: Sequence[Episode], is_last: bool = False) -> None:
+    def save(self, metrics: dict[str, Any], carried: Sequence[Episode]) -> None:
         """Start to save the state after the step that `metrics` describe, unless that is done.
 
         Weights can have diverged without showing it yet, so an older checkpoint stays until an update proves a
-        newer one sound. No update follows the save that `is_last`, so that is trusted if nothing speaks against it.
+        newer one sound. No update follows a run's last save, so that is trusted if nothing speaks against it.
         """
         if not self._saves:
             return
@@ -123,15 +123,18 @@ class Checkpoints:
             dict(metrics), counters, self._data_hash, dtype, {}, self._frozen, self._reward_hash, self._reward_version
         )
         skipping = any(count for name, count in counters.items() if name.endswith("skipped_in_a_row"))
+        is_last = self._is_stopping or metrics["step"] == self._config.steps
         trusted = is_last and not skipping and math.isfinite(metrics.get("eval_loss") or 0)
         arguments = manifest, carried, trusted, self._writing
         threading.Thread(target=self._run, args=arguments, daemon=True, name="save").start()
 
-    def save_before_leaving(self, metrics: dict[str, Any], carried: Sequence[Episode], is_last: bool) -> None:
+    def save_before_leaving(self, metrics: dict[str, Any], carried: Sequence[Episode], is_healthy: bool) -> None:
+        """Save and wait. A run that `is_healthy` leaves for a signal, and any other for an error."""
+        self._is_stopping = is_healthy
         if self._saves:
             if self._ranks.is_first:
                 say(f"Stopping after a checkpoint of step {metrics['step']}.")
-            self.save(metrics, carried, is_last)
+            self.save(metrics, carried)
             self.finish()
             if self._ranks.is_first:
                 say("Saved. The same command resumes from there.")

@@ -10,7 +10,7 @@ from minirl import recipe
 from minirl.algorithms import defaults
 from minirl.base.files import disk_errors, read_text, replace_file
 from minirl.base.text import from_json
-from minirl.config import Config, flatten, override
+from minirl.config import LIMITS, Config, flatten, override
 
 CONFIG_FILE = "config.toml"
 # These are how a run is mended. They change what it learns, but not the meaning of what it has stored.
@@ -92,6 +92,8 @@ def changes(stored: Config, config: Config) -> dict[str, str]:
     before, lines = flatten(stored), {}
     for name, value in flatten(config).items():
         if value == before[name] or name == "run.dir":
+            continue
+        if name in LIMITS and not config.is_set(name):  # it follows the rows, which are compared
             continue
         if name == "reward.arguments":
             lines[name] = f"{name}: other values"

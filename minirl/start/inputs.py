@@ -2,17 +2,21 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from minirl.algorithms import Role
+from minirl.algorithms import Role, is_supervised
 from minirl.base.errors import UserError
 from minirl.base.progress import progress
 from minirl.config import Config, override
+from minirl.data.dataset import Dataset
 from minirl.data.examples import Conversations, Examples, Pairs
-from minirl.data.mixture import Rows, train_and_held_out
+from minirl.data.held_out import train_and_held_out
+from minirl.data.limits import follow_rows
+from minirl.data.mixture import Rows
 from minirl.data.prompts import Prompts
 from minirl.data.tables import hub_cache_bytes, is_hub_name
 from minirl.data.tokenizer import Tokenizer
+from minirl.model.architecture import Architecture
 from minirl.rollout.arguments import Arguments
 from minirl.rollout.environment import Environment, describe_tools
 from minirl.rollout.reward_model import RewardModel
@@ -27,16 +31,47 @@ _EXAMPLES = {"sft": Conversations, "reward_model": Pairs}
 def read_data(config: Config, tokenizer: Tokenizer) -> tuple[Prompts, Prompts] | tuple[Examples, Examples]:
     """To train on, and held out. From here on, the tokenizer renders as the settings say."""
     train, held_out = _open(config, tokenizer)
-    if kind := _EXAMPLES.get(config.algorithm):
-        return kind(train, tokenizer, config.data), kind(held_out, tokenizer, config.data, held_out=True)
-    return Prompts(train, tokenizer, config.data), Prompts(held_out, tokenizer, config.data, held_out=True)
+    kind = _EXAMPLES.get(config.algorithm, Prompts)
+    to_train_on, to_evaluate = _prepare(config, tokenizer, kind, [(train, False), (held_out, True)])
+    return to_train_on, to_evaluate
+
+
+def limit_setting(config: Config) -> str:
+    """Return the name of the setting that limits the length of this run's rows."""
+    return "data.max_tokens" if is_supervised(config) else "data.max_prompt_tokens"
+
+
+def _prepare(
+    config: Config, tokenizer: Tokenizer, kind: type[Dataset[Any]], parts: Sequence[tuple[Rows, bool]]
+) -> list[Any]:
+    """Return a dataset for each pair of rows and whether they are held out. All have the same limit."""
+    setting = limit_setting(config)
+    if config.is_set(setting) or not (room := _room_for_a_row(config, tokenizer)):
+        return [kind(rows, tokenizer, config.data, held_out) for rows, held_out in parts]
+    ceiling, reason = room
+    settings = override(config, {setting: ceiling}).data
+    datasets = [kind(rows, tokenizer, settings, held_out, limit_is_set=False) for rows, held_out in parts]
+    follow_rows(datasets, setting, reason)
+    return datasets
+
+
+def _room_for_a_row(config: Config, tokenizer: Tokenizer) -> tuple[int, str] | None:
+    """Return the most tokens that the model leaves for a row, and why. None if there is no model to go by."""
+    try:
+        model = Architecture.read(tokenizer.folder / "config.json")
+    except UserError:  # a preview needs only a tokenizer
+        return None
+    context, new_tokens = model.context, config.rollout.max_new_tokens
+    if is_supervised(config) or new_tokens >= context:  # no limit on prompts would keep such episodes within it
+        return context, "That is the model's context."
+    return context - new_tokens, f"rollout.max_new_tokens = {new_tokens} takes the rest of the model's context."
 
 
 def read_held_out(config: Config, tokenizer: Tokenizer) -> Prompts:
     if not (config.data.eval or (config.data.eval_fraction and config.data.train)):
         raise UserError("There are no held-out rows. Give --data.eval, or --data.eval-fraction of data.train.")
     config = override(config, {"data.train": ()}) if config.data.eval else config
-    return Prompts(_open(config, tokenizer)[1], tokenizer, config.data, held_out=True)
+    return _prepare(config, tokenizer, Prompts, [(_open(config, tokenizer)[1], True)])[0]
 
 
 def _open(config: Config, tokenizer: Tokenizer) -> tuple[Rows, Rows]:

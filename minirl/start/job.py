@@ -17,7 +17,8 @@ from minirl.base import memory
 from minirl.base.console import say
 from minirl.base.errors import SharedError, UserError
 from minirl.base.progress import computing, progress
-from minirl.config import Config, flatten, override
+from minirl.config import LIMITS, Config, flatten, override
+from minirl.data.held_out import overlap_warnings
 from minirl.data.prompts import Prompts
 from minirl.data.tokenizer import Tokenizer
 from minirl.engine import planner, schedule
@@ -35,7 +36,7 @@ from minirl.report.introduction import introduction
 from minirl.report.loggers import check_loggers
 from minirl.rollout.roll_out import Functions
 from minirl.start import fingerprints, trial
-from minirl.start.inputs import Data, read_data, start_functions
+from minirl.start.inputs import Data, limit_setting, read_data, start_functions
 from minirl.start.models import Source, find_sources
 from minirl.start.same_inputs import check_finished_inputs, check_resumed_inputs
 
@@ -169,6 +170,7 @@ def _read_inputs(config: Config, folder: RunFolder, ranks: Ranks, stack: context
         else:
             steps_per_epoch, step_tokens = train.steps_per_epoch, train.most_step_tokens
             end_ids += sorted({token for example in train.sample for token in example.end_ids} - set(end_ids))
+    config = override(config, {limit_setting(config): train.limit})
     if config.run.epochs:
         config = override(config, {"run.steps": math.ceil(round(config.run.epochs * steps_per_epoch, 9))})
 
@@ -207,12 +209,16 @@ def _begin(job: Job[Data]) -> None:
     if stored:
         now, changed = check_resumed_inputs(stored, config, job.sources, now, job.data_hash, job.resumed)
     warnings = job.tokenizer.doubts(config.data) + (job.functions.warnings if job.functions else [])
+    if not config.run.trial_steps:
+        warnings += overlap_warnings(job.train.rows, job.held_out.rows, config.data)
     for role, source in job.sources.items():
         if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
             warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")
     if config.run.hub_repo:
         prepare_upload(config)
     say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))
+    if not config.is_set(limit_setting(config)):
+        say(f"limit   {limit_setting(config)} = {job.train.limit}, chosen from the rows")
     for line in kept_lines(config):
         say(f"kept    {line}")
     for line in changed:
@@ -220,6 +226,7 @@ def _begin(job: Job[Data]) -> None:
     if job.resumed and job.reward_version > job.resumed.reward_version and job.held_out and config.run.keep_best:
         say("The rewards have changed, so the best checkpoint is chosen anew. The earlier best is kept too.")
     choices = {f"system.{name}": x for name, x in asdict(job.plan).items() if getattr(config.system, name) == "auto"}
+    choices |= {name: flatten(config)[name] for name in LIMITS if not config.is_set(name)}
     collectives = schedule.everything(job.setup, job.plan, job.description.dtype)
     folder.begin(config, choices, now, schedule.describe(collectives, job.setup.machine.ranks), step, finished_at)
 

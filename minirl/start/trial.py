@@ -10,13 +10,14 @@ import random
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from minirl.algorithms import is_supervised, model_settings
-from minirl.config import Config, flatten, override
+from minirl.config import LIMITS, Config, flatten, override
 from minirl.model.download import locate
 from minirl.start.models import find_shapes
 
@@ -57,7 +58,7 @@ def stand_ins(config: Config) -> Iterator[Config]:
             "run.steps": config.run.trial_steps,
             "run.epochs": 0.0,
         }
-        yield override(config, changes)
+        yield replace(override(config, changes), given=(*config.given, *LIMITS))
 
 
 def _write_model(folder: Path, config_file: Path, words: int) -> str:

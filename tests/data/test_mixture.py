@@ -9,7 +9,7 @@ from minirl.base.errors import UserError
 from minirl.config import DataConfig
 from minirl.data import dataset
 from minirl.data.examples import Conversations
-from minirl.data.mixture import train_and_held_out
+from minirl.data.held_out import train_and_held_out
 from minirl.data.prompts import Prompts
 from minirl.data.shapes import answer_in
 from minirl.data.tokenizer import Tokenizer
@@ -72,7 +72,9 @@ def test_sources_are_mixed_by_weight_and_gone_through_evenly(folder, weights):
 
 
 def test_a_held_out_fraction_comes_from_all_sources_and_is_never_trained_on(tmp_path):
-    sources = tuple(str(tiny.write_rows(tmp_path / f"{n}.jsonl", numbered(range(n, n + 50)))) for n in (0, 50))
+    sources = tuple(
+        str(tiny.write_rows(tmp_path / f"{n}.jsonl", [{"prompt": f"w{k}"} for k in range(n, n + 50)])) for n in (0, 50)
+    )
     train, held_out = train_and_held_out(DataConfig(train=sources, eval_fraction=0.2), 0)
     assert {n for epoch in range(20) for n in train.order((9, 1), 0, epoch)} == set(range(100)) - set(held_out.numbers)
     assert len(held_out) == 20 and all(map(len, held_out.by_source()))

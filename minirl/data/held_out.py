@@ -1,0 +1,88 @@
+"""Divides rows into those to train on and those to hold out, so that no prompt is on both sides."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from minirl.base.errors import UserError
+from minirl.base.progress import progress
+from minirl.config import DataConfig
+from minirl.data.messages import messages_in
+from minirl.data.mixture import Rows, open_train_and_eval
+from minirl.data.rows import Row
+from minirl.data.shapes import PROMPT_COLUMNS, prompt_in
+
+_MOST_ROWS_SEARCHED = 100_000  # for the prompts of `data.eval`, so that a huge data set still starts in seconds
+
+
+def train_and_held_out(config: DataConfig, seed: int) -> tuple[Rows, Rows]:
+    """Return the rows to train on, and those of `data.eval`, or else about `data.eval_fraction` of the rows."""
+    rows, given = open_train_and_eval(config)
+    if not config.eval_fraction:
+        return rows, given
+    if (count := max(1, round(config.eval_fraction * len(rows)))) >= len(rows):
+        raise UserError(f"data.eval_fraction = {config.eval_fraction} leaves none of the {len(rows)} rows to train on.")
+    generator = np.random.default_rng([seed if config.eval_split == "rows" else 0, 0, 2])
+    drawn = generator.choice(len(rows), count, replace=False)
+    if config.eval_split == "rows":
+        held = np.sort(drawn)
+    else:
+        held = _whole_prompts(rows, np.concatenate([drawn, generator.permutation(len(rows))]), count)
+    return rows.only(np.delete(rows.numbers, held)), rows.only(held)
+
+
+def _whole_prompts(rows: Rows, order: np.ndarray, count: int) -> np.ndarray:
+    """Take each row in `order` with all others that have its prompt, until there are `count`. Return their numbers."""
+    keys = np.fromiter(_prompt_keys(rows), np.int64, len(rows))
+    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    if len(sizes) == 1:
+        raise UserError(
+            f"All {len(rows)} rows have the same prompt, so data.eval_fraction cannot hold one out. "
+            "If their other columns make them different tasks, give --data.eval-split rows."
+        )
+    # A prompt with very many rows is passed over, or it would take much of the training data with it.
+    capacity = min(max(2 * count, sizes.min()), len(rows) - 1)
+    chosen, total = set[int](), 0
+    for group in groups[order]:
+        if group not in chosen and total + sizes[group] <= capacity:
+            chosen.add(group)
+            total += sizes[group]
+        if total >= count:
+            break
+    return np.flatnonzero(np.isin(groups, list(chosen)))
+
+
+def overlap_warnings(train: Rows, held_out: Rows, config: DataConfig) -> list[str]:
+    """Return a warning that counts the held-out rows whose prompt is also trained on, if there are any."""
+    if not len(held_out) or (config.eval_fraction and config.eval_split == "prompts"):
+        return []
+    is_whole = len(train) <= _MOST_ROWS_SEARCHED
+    trained = set(_prompt_keys(train if is_whole else train.only(train.spread(_MOST_ROWS_SEARCHED))))
+    if not (count := sum(key in trained for key in _prompt_keys(held_out))):
+        return []
+    least = "" if is_whole else "at least "
+    return [f"{least}{count} of the {len(held_out)} held-out rows have a prompt that is also in data.train."]
+
+
+def _prompt_keys(rows: Rows) -> Iterator[int]:
+    """Yield a number for each row that is the same for equal prompts, within this process."""
+    for number in rows.numbers.tolist():
+        progress.tick()
+        try:
+            yield hash(_prompt(rows.read(number)))
+        except UserError:  # a broken row is reported when it is used
+            yield hash((id(rows), number))
+
+
+def _prompt(row: Row) -> tuple[object, ...]:
+    """Return what the model is asked in a row of any shape, whatever its spacing. A plain text is its own prompt."""
+    if any(map(row.has, PROMPT_COLUMNS)):
+        messages = prompt_in(row)
+    elif row.has("chosen"):
+        messages = messages_in(row, "chosen", "assistant")
+        messages = messages[:-1] or messages
+    else:
+        messages = messages_in(row, "text", "user")
+    if system := row.text("system"):
+        messages = [{"role": "system", "content": system}, *messages]
+    return tuple((message["role"], *(message["content"] or "").split()) for message in messages)
