@@ -77,9 +77,8 @@ class Job(Generic[Data]):
         """A hash of all that decides the rewards and that a resume may change."""
         if not self.functions:
             return ""
-        environment, settings = self.functions.environment, flatten(self.config)
-        code = self.functions.rewards.code_hash, environment.code_hash if environment else 0
-        return fingerprints.digest([code, [settings.get(name) for name in _REWARD_SETTINGS]])
+        code, settings = list(self.functions.code_hashes().values()), flatten(self.config)
+        return fingerprints.digest([code, [settings[name] for name in _REWARD_SETTINGS]])
 
     @property
     def reward_version(self) -> int:
