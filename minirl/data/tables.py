@@ -32,7 +32,7 @@ def open_tables(source: str, default_split: str = "train") -> list[Table]:
     if is_hub_name(source) and not os.path.exists(source):
         tables = [_from_hub(source, default_split)]
     else:
-        tables = [_from_file(path) for path in _matches(Path(source))]
+        tables = [_from_file(path) for path in matching_files(Path(source))]
     if not any(tables):
         raise UserError(f"{source} has no rows.")
     return tables
@@ -46,7 +46,7 @@ def hub_cache_bytes() -> int:
     return sum(map(bytes_under, folders))
 
 
-def _matches(path: Path) -> list[Path]:
+def matching_files(path: Path) -> list[Path]:
     if os.path.isdir(path):
         raise UserError(f"{path} is a folder. Give its files, or a pattern in quotes, such as '{path}/*.jsonl'.")
     if os.path.exists(path) or not re.search(r"[*?[]", str(path)):

@@ -79,6 +79,11 @@ class Tokenizer:
                 raise UserError(f"data.template: {config.template} never uses `messages`, so it is no chat template.")
             self._templates = {"default": compile_template(self.replaced_template, config.template)}
 
+    @property
+    def special_tokens(self) -> dict[str, Any]:
+        """The tokens that the template knows by name, such as `bos_token`."""
+        return {name: self._variables[name] for name in sorted(self._variables) if name.endswith("_token")}
+
     def doubts(self, config: DataConfig) -> list[str]:
         source = self.template_source
         unused = [name for name in json_pairs(config.template_options) if name not in re.findall(r"\w+", source)]

@@ -145,11 +145,21 @@ class Checkpoints:
             return
         self.finish()
         with self._ranks.together(), disk_errors(f"Cannot change {self._folder.path}"):
-            for step, manifest in self._folder.manifests().items() if self._ranks.is_first else ():
-                if manifest.is_sound(self._counters()):
-                    say(f"The last sound checkpoint is that of step {step}. A resume starts from there.")
-                    break
+            if self._ranks.is_first:
+                self._set_aside_unsound()
+
+    def _set_aside_unsound(self) -> None:
+        manifests = self._folder.manifests()
+        sound = [step for step, manifest in manifests.items() if manifest.is_sound(self._counters())]
+        # With none that is sound, the one that this run started from stays: the cause may be a new setting.
+        kept = sound[0] if sound else self._restored.metrics["step"] if self._restored else -1
+        for step in manifests:
+            if step > kept:
                 say(f"The checkpoint of step {step} is now {self._folder.set_aside(step, 'diverged').name}.")
+        if sound:
+            say(f"The last sound checkpoint is that of step {kept}. A resume starts from there.")
+        elif self._restored:
+            say(f"No gradient was finite after step {kept}. If no setting mends that, delete {self._folder.of(kept)}.")
 
     def best_step(self) -> int | None:
         """Return the step of the best checkpoint, if the run keeps one."""

@@ -5,16 +5,18 @@ A fingerprint is a short hash under the name of what it covers, such as "the cha
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from minirl.algorithms import UPDATE_PHASES, Role
 from minirl.base.errors import UserError
-from minirl.base.files import read_json, read_text
+from minirl.base.files import disk_errors, read_json, read_text
 from minirl.config import Config, flatten
 from minirl.data.dataset import Dataset
+from minirl.data.tables import is_hub_name, matching_files
 from minirl.data.tokenizer import Tokenizer
+from minirl.engine.checkpoint_files import checksum
 from minirl.engine.stored_settings import PATHS
 from minirl.model.architecture import Architecture
 from minirl.model.folder import Weights
@@ -23,6 +25,8 @@ from minirl.start.models import Source
 
 Fingerprints = dict[str, str]
 CODE = ("the code of reward.functions", "the code of the environment")  # a resume may change these
+# A resume may change this too, since a broken row of a large data set is met late, and then mended.
+UNREAD_ROWS = "the rows in data.train beyond those read at the start"
 # These keys of `config.json` have no bearing on what a model computes here.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
 
@@ -41,6 +45,8 @@ def take_fingerprints(
 ) -> Fingerprints:
     """Return the fingerprints of the models, the rows and the code."""
     found = {"the rows in data.train": _of_rows(train)}
+    if not train.is_whole:
+        found[UNREAD_ROWS] = _of_files(train.config.train)
     if len(held_out):  # a share of data.train is part of it
         setting = "data.train that are held out" if held_out.config.eval_fraction else "data.eval"
         found[f"the rows in {setting}"] = _of_rows(held_out)
@@ -50,8 +56,9 @@ def take_fingerprints(
         described = read_json(source.folder / "config.json")
         described = {key: value for key, value in described.items() if key not in _INCIDENTAL}
         vocabulary = read_text(source.folder / "tokenizer.json")
+        tokens = source.tokenizer.end_ids, source.tokenizer.special_tokens
         found[f"the config of {source.setting}"] = digest(json.dumps(described, sort_keys=True))
-        found[f"the tokenizer of {source.setting}"] = digest([vocabulary, source.tokenizer.end_ids])
+        found[f"the tokenizer of {source.setting}"] = digest([vocabulary, *tokens])
         found[f"the chat template of {source.setting}"] = digest(source.tokenizer.template_source)
         found[f"the weights at {source.setting}"] = digest(weights[role].fingerprint())
     if functions:
@@ -66,9 +73,16 @@ def _of_rows(data: Dataset[Any]) -> str:
     return digest([rows, len(data)])
 
 
-def refuse_changes(before: Fingerprints, now: Fingerprints, folder: Path) -> None:
-    """Raise `UserError` if any input but the code differs from what the run in `folder` began with."""
-    changed = [name for name in before | now if before.get(name) != now.get(name) and name not in CODE]
+def _of_files(sources: Sequence[str]) -> str:
+    """Hash the bytes of the local files that the sources name."""
+    paths = [path for source in sources if not is_hub_name(source) for path in matching_files(Path(source))]
+    with disk_errors("Cannot read data.train"):
+        return digest([checksum(path) for path in paths])
+
+
+def refuse_changes(before: Fingerprints, now: Fingerprints, folder: Path, allowed: Sequence[str] = ()) -> None:
+    """Raise `UserError` if any input but those `allowed` differs from what the run in `folder` began with."""
+    changed = [name for name in before | now if before.get(name) != now.get(name) and name not in allowed]
     if changed:
         verb = "have" if len(changed) > 1 or changed[0].startswith(("the rows", "the weights")) else "has"
         raise UserError(
@@ -77,8 +91,8 @@ def refuse_changes(before: Fingerprints, now: Fingerprints, folder: Path) -> Non
         )
 
 
-def changed_code(before: Fingerprints, now: Fingerprints) -> list[str]:
-    return [name for name in CODE if name in before and before[name] != now.get(name)]
+def changed_among(names: Sequence[str], before: Fingerprints, now: Fingerprints) -> list[str]:
+    return [name for name in names if name in before and before[name] != now.get(name)]
 
 
 def replaced_weights(stored: Config, config: Config, sources: Mapping[Role, Source]) -> set[str]:

@@ -16,7 +16,7 @@ from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.run_folder import RunFolder
 from minirl.engine.stored_settings import PATHS, changes, read_fingerprints
 from minirl.start import fingerprints
-from minirl.start.fingerprints import Fingerprints
+from minirl.start.fingerprints import CODE, UNREAD_ROWS, Fingerprints
 from minirl.start.inputs import read_data, start_functions
 from minirl.start.models import Source, find_sources
 
@@ -32,7 +32,8 @@ def check_resumed_inputs(
     """Refuse inputs that are not the run's. Return the fingerprints to store, and a line for each allowed change."""
     folder, settings = Path(config.run.dir), changes(stored, config)
     before = read_fingerprints(folder)
-    lines = [*settings.values(), *fingerprints.changed_code(before, now)]
+    allowed = *CODE, UNREAD_ROWS
+    lines = [*settings.values(), *fingerprints.changed_among(allowed, before, now)]
     if not before:
         _check_format_1(stored, config, sources["policy"], data_hash, resumed)
     elif resumed:
@@ -40,9 +41,9 @@ def check_resumed_inputs(
             if before[name] != now[name]:
                 lines.append(f"{name}, which a resume takes from its checkpoint")
                 now = now | {name: before[name]}
-        fingerprints.refuse_changes(before, now, folder)
+        fingerprints.refuse_changes(before, now, folder, allowed)
     elif settings.keys() & set(PATHS):  # other inputs make another run, which must not cut this one's logs
-        fingerprints.refuse_changes(before, now, folder)
+        fingerprints.refuse_changes(before, now, folder, allowed)
     return now, lines
 
 
@@ -65,11 +66,11 @@ def check_finished_inputs(stored: Config, config: Config, folder: RunFolder) -> 
                 functions = start_functions(config, [train, held_out], sources, stack)
         now = fingerprints.take_fingerprints(sources, weights, train, held_out, functions)
     if before := read_fingerprints(folder.path):
-        fingerprints.refuse_changes(before, now, folder.path)
+        fingerprints.refuse_changes(before, now, folder.path, CODE)
     else:
         newest = next(iter(CheckpointFolder(folder.checkpoints).manifests().values()), None)
         _check_format_1(stored, config, sources["policy"], train.hash(), newest)
-    for name in fingerprints.changed_code(before, now) if functions else ():
+    for name in fingerprints.changed_among(CODE, before, now) if functions else ():
         say(f"changed {name}, after the model was trained")
 
 

@@ -12,6 +12,7 @@ import torch
 
 from minirl.base.errors import UserError
 from minirl.cli import main
+from minirl.data import dataset
 from minirl.engine import checkpoints, tensor_files
 from minirl.engine.checkpoint_files import CheckpointFolder, Manifest
 from minirl.engine.optimizer import Optimizer
@@ -103,6 +104,16 @@ def test_changed_inputs_are_refused_whether_or_not_the_run_has_finished(project,
     assert len(train("--run.steps", 2).steps) == 2
 
 
+def test_a_change_beyond_the_sample_of_a_large_data_set_is_noticed(project, refusal, monkeypatch, capsys):
+    monkeypatch.setattr(dataset, "READ_WHOLE_UP_TO", 0)
+    monkeypatch.setattr(dataset, "SAMPLE_ROWS", 2)
+    train()
+    replace_in("train.jsonl", '"flat"', '"none"')
+    assert "beyond those read at the start" in refusal()
+    train("--run.steps", 2)
+    assert "changed the rows in data.train beyond" in capsys.readouterr().out
+
+
 def test_a_finished_run_with_no_checkpoint_notices_other_rows(project, refusal):
     train("--run.keep-checkpoints", 0)
     assert "the rows in data.train" in refusal("--data.train", "eval.jsonl")
@@ -178,6 +189,16 @@ def test_divergence_leaves_the_last_sound_checkpoint_and_a_lower_rate_goes_on(pr
     run = train(*flags, "--data.eval", "--run.steps", 3, "--optim.lr", 1e-3)
     assert run.change_from(project / "model").abs().max() < 0.01
     assert saved() == [3]
+
+
+def test_a_resume_that_never_gets_a_finite_gradient_keeps_its_only_checkpoint(project, monkeypatch):
+    flags = tiny.supervised("sft", project).split()
+    train(*flags)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^1$"):
+        patch.setattr(Optimizer, "gradient_norm", lambda self: torch.nan)
+        train(*flags, "--run.steps", 9, "--run.save-every", 1)
+    assert saved() == [1]
+    assert [line["skipped_updates"] for line in train(*flags, "--run.steps", 2).steps] == [0, 0]
 
 
 def test_a_run_saves_when_its_minutes_have_passed(project, monkeypatch):
