@@ -54,7 +54,7 @@ FAMILY = {  # with the phases that each adds
         f"{LEAN} {COMMON} --system.optimizer-state host --system.frozen-models host --system.sampler-memory release",
         "rollout exchange reference refresh",
     ),
-    "dapo": (f"--algorithm dapo {COMMON}", "rollout exchange reference refresh"),
+    "dapo": (f"--algorithm dapo {COMMON} --optim.mini-batches 1", "rollout exchange reference refresh"),
     "distill": ("--algorithm distill --model.teacher {here}/teacher", "rollout exchange teacher refresh"),
     "sft": (f"{LEAN} {tiny.supervised('sft', '{here}')}", "data policy"),
     "reward_model": (f"{LEAN} {tiny.supervised('reward_model', '{here}')} --data.tokens-per-step 1", "data policy"),
