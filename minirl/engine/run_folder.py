@@ -31,18 +31,8 @@ from minirl.engine.stored_settings import (
 
 _METRICS, _SAMPLES = "metrics.jsonl", "samples.jsonl"
 # A run replaces or cuts these, so it keeps out of any other folder that has one.
-_WRITTEN = (
-    CONFIG_FILE,
-    "model",
-    "checkpoints",
-    _METRICS,
-    _SAMPLES,
-    "schedule.txt",
-    "curves.png",
-    "trace.json",
-    "trace.partial",
-    "wandb-id",
-)
+_OWN_NAMES = (CONFIG_FILE, "model", "checkpoints", _METRICS, _SAMPLES)
+_OTHER_FILES = ("schedule.txt", "curves.png", "trace.json", "trace.partial", "wandb-id")
 # JSON allows these inside a string, but many readers take them for the end of a line.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 _STEP = re.compile(rb'\{"step": (\d+)')
@@ -63,7 +53,8 @@ class RunFolder:
     def check(self, config: Config) -> Config | None:
         """Refuse a folder that is not this run's. Return the settings of the run in it, if there is one."""
         with self._access():
-            found = [name for name in _WRITTEN if os.path.lexists(self.path / name)]
+            found = [name for name in _OWN_NAMES if os.path.lexists(self.path / name)]
+            found += [name for name in _OTHER_FILES if os.path.isfile(self.path / name)]
             if found and not is_a_runs(self.path):
                 raise UserError(
                     f"run.dir {self.path} already holds {found[0]}, which is not a minirl run's. "
