@@ -131,7 +131,7 @@ def test_what_a_reward_model_cannot_read_fails_or_is_refused(train, others, tmp_
 
     judge = shutil.copytree(others / "judge", tmp_path / "fussy")
     (judge / "chat_template.jinja").write_text("{{ raise_exception('No system message') }}")
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train("--reward.model", judge, name="fussy")
     assert f"reward.model: {tmp_path}/train.jsonl, line 1: " in capsys.readouterr().err
 
@@ -161,7 +161,7 @@ def test_a_resume_is_refused_if_a_frozen_model_has_changed(train, tmp_path, caps
     flags = "--model.path", tiny.write_model(tmp_path / "start"), "--loss.kl-coef", 0.1
     train(*flags, "--run.steps", 1)
     tiny.write_model(tmp_path / "start", spread=0.13)
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train(*flags)
     assert "The weights at model.path have changed" in capsys.readouterr().err
     tiny.write_model(tmp_path / "start")

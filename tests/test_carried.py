@@ -84,7 +84,7 @@ def test_however_groups_finish_no_group_waits_for_longer_than_the_bound(seed):
 
 
 def test_more_extra_groups_than_the_bound_allows_are_refused(train, capsys):
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train(*CARRY.split(), "--rollout.extra-groups", 9)
     assert "rollout.extra_groups is 9, but must be at most" in capsys.readouterr().err
 
@@ -107,7 +107,7 @@ def test_a_run_goes_on_whole_once_a_reward_is_back_from_an_outage(train, tmp_pat
             down.touch()
         return generate(self, *arguments)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^1$"):
         patch.setattr(Sampler, "generate", failing_from_step_5)
         train(*flags)
     done = len(tiny.Run(tmp_path / "run").steps)

@@ -19,7 +19,7 @@ from tests.jobs import torchrun
 def refusal(train, monkeypatch, capsys):
     def refusal(*flags):
         capsys.readouterr()
-        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^1$"):
             patch.setattr(Weights, "read", lambda *_: pytest.fail("weights were read"))
             train(*flags)
         message = capsys.readouterr().err

@@ -109,14 +109,14 @@ def test_fp16_finds_its_scale_and_loses_no_update(train, folder, monkeypatch):
 def test_fp16_keeps_its_scale_when_the_forward_pass_is_at_fault(train, monkeypatch, capsys):
     run = ShardedModel.run
     monkeypatch.setattr(ShardedModel, "run", lambda *arguments: [run(*arguments)[0] * torch.nan])
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train("--system.dtype", "float16")
     assert "too large for fp16" in capsys.readouterr().err
 
 
 def test_a_run_that_cannot_fit_is_refused_before_the_weights_are_read(train, recipe, monkeypatch, capsys):
     monkeypatch.delattr(Weights, "__init__")
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train("--system.memory-limit-gib", 0.1)
     message = capsys.readouterr().err
     assert "0.1 GiB short" in message

@@ -85,7 +85,7 @@ def test_evaluation_scores_each_held_out_row_once(train, tmp_path):
 
 
 def test_a_model_that_diverged_stops_the_run(train, capsys):
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train("--optim.lr", 1e30)
     assert "not finite" in capsys.readouterr().err
 
@@ -145,7 +145,7 @@ def test_dropped_failures_are_counted_and_the_first_traceback_is_shown(train, tm
 
 
 def test_a_function_that_always_fails_stops_the_run(train, tmp_path, capsys):
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train(*write_reward(tmp_path, "1 / 0"))
     message = capsys.readouterr().err
     assert "other.py:f failed on all" in message
@@ -156,7 +156,7 @@ def test_a_function_that_always_fails_stops_the_run(train, tmp_path, capsys):
 def test_several_non_finite_gradients_in_a_row_stop_the_run(train, monkeypatch, capsys):
     run = ShardedModel.run
     monkeypatch.setattr(ShardedModel, "run", lambda *arguments: [run(*arguments)[0] * torch.nan])
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train("--run.steps", 10)
     assert "not finite in 3 updates in a row" in capsys.readouterr().err
 

@@ -17,6 +17,7 @@ from minirl.base import memory
 from minirl.base.console import say
 from minirl.base.errors import SharedError, UserError
 from minirl.base.progress import computing, progress
+from minirl.base.secrets import comparable
 from minirl.config import LIMITS, Config, flatten, override
 from minirl.data.held_out import overlap_warnings
 from minirl.data.prompts import Prompts
@@ -95,8 +96,7 @@ class Job(Generic[Data]):
 @contextlib.contextmanager
 def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
     """Holds the run folder and the functions' workers. Gives None if the run has already finished."""
-    arguments = fingerprints.digest(config.reward.arguments)  # they can hold keys
-    ranks.require_same(flatten(config) | {"reward.arguments": f"values with the hash {arguments}"})
+    ranks.require_same(comparable(flatten(config)))
     if not config.run.trial_steps and _has_finished(config, ranks):
         yield None
         return
@@ -210,9 +210,7 @@ def _begin(job: Job[Data]) -> None:
     warnings = job.tokenizer.doubts(config.data) + (job.functions.warnings if job.functions else [])
     if not config.run.trial_steps:
         warnings += overlap_warnings(job.train.rows, job.held_out.rows, config.data)
-    for role, source in job.sources.items():
-        if role != "reference" and (longest := job.setup.longest) > (context := source.shape.context):
-            warnings.append(f"episodes can reach {longest} tokens, and the {role} was made for {context}.")
+    warnings += plans.context_warnings(job.setup)
     if config.run.hub_repo:
         prepare_upload(config)
     say(introduction(job.setup, job.plan, job.train, job.held_out, step if job.resumed else None, warnings))

@@ -121,7 +121,7 @@ def test_three_ranks_equal_one_even_with_fewer_completions_than_ranks(evaluate, 
     ],
 )
 def test_bad_input_leaves_nothing_behind(evaluate, capsys, tmp_path, flags, message):
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         evaluate(*flags.split())
     assert message in capsys.readouterr().err
     assert (tmp_path / "train.jsonl").stat().st_size and not list(tmp_path.glob("runs/*"))

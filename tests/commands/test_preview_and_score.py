@@ -65,7 +65,7 @@ def test_score_gives_a_runs_own_rewards(command, train, recipe):
 
 def test_score_goes_on_past_a_failure_and_then_says_so(command, tmp_path, capsys):
     (tmp_path / "r.py").write_text("def f(completion): return 1 / len(completion)")
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         command("score", [{"completion": "", "n": 1}, {"completion": "ab"}], "--reward.functions", f"{tmp_path}/r.py:f")
     printed = capsys.readouterr()
     first, second = map(json.loads, printed.out.splitlines())

@@ -40,7 +40,7 @@ def stopped(train, monkeypatch, tmp_path):
                 os.kill(os.getpid(), signal.SIGTERM)
             return original(*arguments)
 
-        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^143$"):
             patch.setattr(owner, method, signalling)
             train(*FLAGS, *flags, **options)
         return tiny.Run(tmp_path / "run")
@@ -102,7 +102,7 @@ def test_an_error_between_a_steps_updates_saves_no_half_step(train, tmp_path, mo
         return step(*arguments)
 
     monkeypatch.setattr(Optimizer, "step", failing)
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train("--optim.ppo-epochs", 2)
     assert steps_saved(tiny.Run(tmp_path / "run")) == []
 
@@ -145,7 +145,7 @@ def test_a_run_whose_rewards_break_down_saves_first(train, tmp_path, monkeypatch
             yield episode
 
     monkeypatch.setattr(Sampler, "generate", zero_from_step_3)
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train()
     assert steps_saved(tiny.Run(tmp_path / "run")) == [2]
 
@@ -201,7 +201,7 @@ def test_a_checkpoint_that_cannot_be_used_is_never_started_over(train, edit_json
     flip_a_bit(checkpoint / "__0_0.distcp")
     for version, message in [(2, "Every checkpoint is damaged"), (3, "has format 3")]:
         edit_json(checkpoint / "manifest.json", format=version)
-        with pytest.raises(SystemExit, match="1"):
+        with pytest.raises(SystemExit, match=r"^1$"):
             train("--run.steps", 4)
         assert message in capsys.readouterr().err
         assert checkpoint.exists()
@@ -245,6 +245,6 @@ def test_a_checkpoint_exports_as_the_run_does_without_its_source(train, tmp_path
         ([tmp_path], "no checkpoint"),
         ([run.path], "does not match its checksum"),
     ]:
-        with pytest.raises(SystemExit, match="1"):
+        with pytest.raises(SystemExit, match=r"^1$"):
             main(["export", *map(str, arguments)])
         assert message in capsys.readouterr().err

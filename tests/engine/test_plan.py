@@ -114,7 +114,7 @@ def test_every_remedy_works(plan, flags, kind):
 
 
 def test_the_samplers_limit_is_named(qwen, capsys):
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         main(["plan", "--model.path", str(qwen / "72b"), "--gpus", "512"])
     assert "The sampler needs the whole model, 135.4 GiB, on each card" in capsys.readouterr().out
 
@@ -177,7 +177,7 @@ def test_under_a_high_limit_the_batch_is_wider_than_the_pool_holds_at_full_lengt
 )
 def test_a_mistake_is_named(tmp_path, capsys, flags, said):
     transformers.MistralConfig().save_pretrained(tmp_path)
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         main(["plan", "--model.path", str(tmp_path), *flags.split()])
     assert said in capsys.readouterr().err
 

@@ -35,7 +35,7 @@ def test_a_pinned_model_is_trained_and_uploaded_with_its_card(train, api, tmp_pa
 @pytest.mark.parametrize("failing", ["create_repo", "auth_check", "upload_folder"])
 def test_a_refusal_comes_as_early_as_it_can_and_never_shows_the_token(train, api, capsys, tmp_path, failing):
     getattr(api, failing).side_effect = OSError(f"403 for {TOKEN}")
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         train("--run.hub-repo", "me/sums")
     printed = capsys.readouterr()
     assert "403 for ***" in printed.err
