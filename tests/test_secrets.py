@@ -54,6 +54,15 @@ def test_a_mistake_in_the_settings_does_not_show_a_key(train, capfd, flags):
     assert MARK not in "".join(capfd.readouterr())
 
 
+@pytest.mark.parametrize("parameter", ["completion", "completions"])
+def test_a_message_that_cuts_a_result_short_shows_no_part_of_a_key(train, tmp_path, capfd, parameter):
+    (tmp_path / "judge.py").write_text(f"def judge({parameter}, api_key): return {{'error': 'bad key %s' % api_key}}")
+    with pytest.raises(SystemExit, match=r"^1$"):
+        train("--reward.functions", f"{tmp_path}/judge.py:judge", "--reward.arguments", f"api_key={KEY}{'x' * 60}")
+    output = "".join(capfd.readouterr())
+    assert "bad key" in output and MARK not in output
+
+
 @pytest.mark.parametrize(
     ("entry", "text", "expected"),
     [

@@ -21,11 +21,14 @@ def follow_rows(datasets: list[Dataset[Any]], setting: str, reason: str) -> None
     for group, share in (explicit, 0.0), (others, _MOST_DROPPED):
         too_long = [place for data in group for place in data.too_long]
         rows_read = sum(data.rows_read for data in group)
-        if len(too_long) > share * rows_read or any(data.too_long and not data.sample for data in group):
+        none_fits = any(data.too_long and not data.sample for data in group)
+        if len(too_long) > share * rows_read or none_fits:
+            remedy = "Shorten or remove those rows"
+            if not none_fits:
+                remedy += f", or give --{setting.replace('_', '-')} {ceiling} to go on without what is longer"
             raise UserError(
                 f"{len(too_long)} of the {rows_read} rows read from {group[0].setting} are longer than {ceiling} "
-                f"tokens, first at {too_long[0]}. {reason} Shorten or remove those rows, "
-                f"or give --{setting.replace('_', '-')} {ceiling} to go on without what is longer."
+                f"tokens, first at {too_long[0]}. {reason} {remedy}."
             )
     needed = max(data.longest_read * (1 if data.is_whole else _HEADROOM) for data in datasets)
     limit: dict[str, Any] = {key: min(needed, ceiling)}

@@ -50,7 +50,9 @@ class Prompts(Dataset[Prompt]):
         if len(prompt.ids) <= self.limit:
             return Outcome(prompt)
         if self.config.long_prompts == "refuse":
-            raise prompt.row.error(f'the prompt is {too_long}. Raise that, or set data.long_prompts = "drop".')
+            raise prompt.row.error(
+                f'the prompt is {too_long}. Set data.long_prompts = "drop", or raise that in a new run.'
+            )
         return self._dropped_as_too_long("data.max_prompt_tokens")
 
     def draw(self, places: Iterable[int], seed: int) -> dict[int, Prompt]:

@@ -36,6 +36,8 @@ def newest_whole(folder: CheckpointFolder, ranks: Ranks) -> Manifest | None:
     damage: dict[int, str] = {}
     with ranks.together():
         steps = folder.steps() if ranks.is_first else []
+        if ranks.is_first:
+            folder.manifests()  # every save reads them all, so one that cannot be read must stop the run now
     for step in ranks.gather(steps)[0]:
         problem, path = None, folder.of(step)
         with ranks.together(), disk_errors(f"Cannot read {path}"):

@@ -78,6 +78,8 @@ def forbidden_changes(stored: Config, config: Config) -> list[str]:
 def _may_change(setting: str, before: Any, now: Any) -> bool:
     if setting in MENDS or setting in PATHS or setting.endswith(_CAPACITIES):
         return True
+    if setting == "data.long_prompts":  # a run that refuses them has met none so far
+        return before == "refuse"
     if setting in _FUNCTIONS:  # their files may move
         return _function_names(before) == _function_names(now)
     return setting.startswith(("run.", "system.")) and setting != "run.seed"

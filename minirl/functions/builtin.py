@@ -13,7 +13,7 @@ from minirl.functions.notation import ascii_digits
 from minirl.functions.numbers import LONGEST_ANSWER, as_number
 from minirl.functions.references import FIELDS, references_in
 
-_MEND = "Mend or remove the row, or name the right column with --data.columns answer=COLUMN."
+_MEND = "Mend the row. Or, for a new run, remove it, or name the right column with --data.columns answer=COLUMN."
 _NOT_AN_ANSWER = ("n/a", "nan", "null")  # in mathematics. For `exact` they may be labels
 
 

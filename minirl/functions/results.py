@@ -7,6 +7,7 @@ from typing import Any
 
 from minirl.base.errors import UserError
 from minirl.base.text import as_text
+from minirl.functions.keeper import Output
 
 LARGEST_REWARD = 1e15  # in size. The squares of a step's rewards can then be summed in fp32
 _LARGEST_METRIC = 1e38  # loggers store fp32
@@ -56,7 +57,7 @@ class Log:
         for number, result in enumerate(results):
             fields = dict(result) if isinstance(result, dict) else {"score": result}
             if (value := fields.pop("score", ...)) is not None and not _is_within(value, LARGEST_REWARD):
-                scores.append(Failure(f'It returned {result!r:.60}, which is not {_IN_RANGE}, alone or as "score".'))
+                scores.append(Failure(f'It returned {_quoted(result)}, which is not {_IN_RANGE}, alone or as "score".'))
                 continue
             metrics = {name: sum(values) / len(values) for name, values in self._metrics.items()} | fields
             extras = fields | {name: values[number] for name, values in self._extras.items() if number < len(values)}
@@ -81,7 +82,7 @@ def as_list(spec: str, result: Any, count: int) -> list[Any]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if isinstance(values, list | tuple) and len(values) == count:
         return list(values)
-    given = f"a list of length {len(values)}" if isinstance(values, list | tuple) else f"{values!r:.60}"
+    given = f"a list of length {len(values)}" if isinstance(values, list | tuple) else _quoted(values)
     raise UserError(
         f"The reward function {spec} was given {count} completions and returned {given}. It must return "
         "a list with a score for each. To score one at a time, name a parameter `completion`."
@@ -95,11 +96,11 @@ def as_reply(result: Any, most_characters: int) -> Reply | Failure:
     is_number = _is_within(result, math.inf)
     if is_number or not (fields.keys() <= {"messages", "reward", "state"} and _are_observations(messages)):
         return Failure(
-            f"It returned {result!r:.100}. An environment returns text, a list of messages that are not the "
+            f"It returned {_quoted(result, 100)}. An environment returns text, a list of messages that are not the "
             'assistant\'s, None for the end, or a dict with those as "messages", and maybe "reward" and "state".'
         )
     if reward is not None and not _is_within(reward, LARGEST_REWARD):
-        return Failure(f"Its reward is {reward!r:.60}, which is not {_IN_RANGE}.")
+        return Failure(f"Its reward is {_quoted(reward)}, which is not {_IN_RANGE}.")
     messages = [_as_observation(message, most_characters) for message in messages]
     try:  # a checkpoint may have to hold them
         messages = json.loads(_whole_characters(json.dumps(messages, ensure_ascii=False)))
@@ -109,6 +110,11 @@ def as_reply(result: Any, most_characters: int) -> Reply | Failure:
     if _is_too_deep(messages) or _is_too_deep(state):
         return Failure(f"Its messages or its state are nested more than {_DEEPEST} deep.")
     return Reply(messages, float(reward or 0), state)
+
+
+def _quoted(value: Any, most_characters: int = 60) -> str:
+    """Return the start of a value for a message. A key is struck first, since a part of one would not be found."""
+    return Output.secrets.strike(repr(value))[:most_characters]
 
 
 def _are_observations(messages: Any) -> bool:

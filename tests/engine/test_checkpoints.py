@@ -248,3 +248,19 @@ def test_a_checkpoint_exports_as_the_run_does_without_its_source(train, tmp_path
         with pytest.raises(SystemExit, match=r"^1$"):
             main(["export", *map(str, arguments)])
         assert message in capsys.readouterr().err
+
+
+def test_an_older_checkpoint_that_cannot_be_read_stops_a_resume_before_anything_changes(train, tmp_path, capsys):
+    run = train("--run.steps", 2, "--run.save-every", 1)
+    older = run.path / "checkpoints" / "step-000001"
+    older.rename(tmp_path / "away")
+    older.symlink_to(tmp_path / "unmounted")
+    with pytest.raises(SystemExit, match=r"^1$"):
+        train("--run.steps", 3)
+    assert "step-000001" in capsys.readouterr().err
+    assert (run.path / "model").exists() and tiny.Run(run.path).metrics == run.metrics
+
+
+def test_a_run_that_refuses_long_prompts_may_drop_them_on_a_resume(train):
+    train("--run.steps", 1, "--data.long-prompts", "refuse")
+    assert len(train("--run.steps", 2, "--data.long-prompts", "drop").steps) == 2
