@@ -4,14 +4,13 @@ Where settings are listed, the values are left out. Text from a user's function,
 has them struck out.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-from minirl.base.text import json_pairs, pairs
+from minirl.base.text import digest, json_pairs, pairs
 
 SETTING = "reward.arguments"
 _HIDDEN = "***"
@@ -26,8 +25,7 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def comparable(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return settings by dotted name, with a short hash for the arguments, so that ranks can show how theirs differ."""
-    digest = hashlib.sha256(ascii(settings[SETTING]).encode()).hexdigest()[:8]
-    return {**settings, SETTING: f"values with the hash {digest}"}
+    return {**settings, SETTING: f"values with the hash {digest(settings[SETTING])}"}
 
 
 class Secrets:

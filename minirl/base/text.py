@@ -1,5 +1,6 @@
 """Between text and other values, where a file or a flag leaves the type open."""
 
+import hashlib
 import json
 from collections.abc import Iterable
 from decimal import Decimal
@@ -31,3 +32,8 @@ def json_pairs(setting: Iterable[str]) -> dict[str, Any]:
     """A value is JSON, one of Python's three constants, or else text."""
     constants = {"True": True, "False": False, "None": None}
     return {name: constants.get(value, from_json(value)) for name, value in pairs(setting).items()}
+
+
+def digest(value: object) -> str:
+    """Return a hash that is too short to give away what was hashed."""
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]

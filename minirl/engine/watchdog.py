@@ -21,6 +21,7 @@ from typing import Any
 
 from minirl.base.console import say
 from minirl.base.errors import STOP_SIGNALS
+from minirl.base.processes import state_and_parent
 from minirl.engine.verdict import SILENT_SECONDS, Status, Verdict, judge, saving_done, work_done
 
 BEAT_SECONDS = 0.25
@@ -49,7 +50,7 @@ class _LocalRank:
 
     def report(self) -> Status:
         """Return what the rank last posted, with what the watchdog has found out since."""
-        frozen = self.silent_seconds > SILENT_SECONDS and _state_and_parent(self.status.pid)[0] in ("T", "t")
+        frozen = self.silent_seconds > SILENT_SECONDS and state_and_parent(self.status.pid)[0] in ("T", "t")
         return replace(self.status, silent_seconds=self.silent_seconds, frozen=frozen)
 
     def send(self, stop_signal: int) -> None:
@@ -141,7 +142,7 @@ class _Watchdog:
     def end_stuck_torchrun(self, torchrun: int) -> None:
         """Cut off from its store, torchrun blocks for good, past its own timeout, and never collects its dead ranks."""
         deadline = time.monotonic() + _TORCHRUN_SECONDS
-        while self._ended and any(_state_and_parent(rank.status.pid)[1] == torchrun for rank in self._local.values()):
+        while self._ended and any(state_and_parent(rank.status.pid)[1] == torchrun for rank in self._local.values()):
             if time.monotonic() > deadline:
                 _in_background(say, "torchrun still waits for ranks that were killed. Ending it.", sys.stderr).join(3)
                 with contextlib.suppress(ProcessLookupError):
@@ -187,15 +188,6 @@ class _Watchdog:
                     self._remote.update({status["rank"]: (their_posts, Status(**status)) for status in theirs})
                     self._ended_elsewhere |= ended
                 time.sleep(BEAT_SECONDS)
-
-
-def _state_and_parent(pid: int) -> tuple[str, int]:
-    """Return a process's state as `ps` shows it, and its parent's id. Only Linux tells."""
-    try:
-        state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()  # after its name
-    except (OSError, ValueError):
-        return "", 0
-    return state.decode(), int(parent)
 
 
 def _remove_folder_of(listener: socket.socket) -> None:

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from minirl.base.errors import STOP_SIGNALS
+from minirl.base.processes import state_and_parent
 from minirl.base.secrets import Secrets
 from minirl.functions.relay import Relay
 
@@ -104,13 +105,8 @@ def _kill_descendants() -> None:
 
 
 def _children() -> list[int]:
-    children = []
-    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []):
-        with contextlib.suppress(OSError, IndexError):  # it has ended meanwhile
-            after_command = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2]
-            if int(after_command.split()[1]) == os.getpid():
-                children.append(int(name))
-    return children
+    pids = map(int, filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else []))
+    return [pid for pid in pids if state_and_parent(pid)[1] == os.getpid()]
 
 
 def _kill(pid: int) -> None:

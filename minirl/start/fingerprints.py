@@ -3,7 +3,6 @@
 A fingerprint is a short hash under the name of what it covers, such as "the chat template of model.path".
 """
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 from minirl.algorithms import UPDATE_PHASES, Role
 from minirl.base.errors import UserError
 from minirl.base.files import disk_errors, read_json, read_text
+from minirl.base.text import digest
 from minirl.config import Config, flatten
 from minirl.data.dataset import Dataset
 from minirl.data.tables import is_hub_name, matching_files
@@ -29,11 +29,6 @@ CODE = ("the code of reward.functions", "the code of the environment")  # a resu
 UNREAD_ROWS = "the rows in data.train beyond those read at the start"
 # These keys of `config.json` have no bearing on what a model computes here.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype")
-
-
-def digest(value: object) -> str:
-    """Return a hash that is too short to give away what was hashed."""
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
 
 
 def take_fingerprints(

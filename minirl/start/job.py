@@ -18,6 +18,7 @@ from minirl.base.console import say
 from minirl.base.errors import SharedError, UserError
 from minirl.base.progress import computing, progress
 from minirl.base.secrets import comparable
+from minirl.base.text import digest
 from minirl.config import LIMITS, Config, flatten, override
 from minirl.data.held_out import overlap_warnings
 from minirl.data.prompts import Prompts
@@ -79,7 +80,7 @@ class Job(Generic[Data]):
         if not self.functions:
             return ""
         code, settings = list(self.functions.code_hashes().values()), flatten(self.config)
-        return fingerprints.digest([code, [settings[name] for name in _REWARD_SETTINGS]])
+        return digest([code, [settings[name] for name in _REWARD_SETTINGS]])
 
     @property
     def reward_version(self) -> int:
