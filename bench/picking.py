@@ -19,6 +19,7 @@ from workload import WORKLOADS, config_of
 from minirl.config import RolloutConfig
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
+from minirl.model.inference import InferenceModel
 from minirl.model.transformer import on_meta
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.runner import MAX_STEPS, Cursor, Runner
@@ -39,7 +40,9 @@ def make_runner(cut: dict[str, float]) -> Runner:
     cache = KVCache(model_config, BATCH * (KEYS + MAX_STEPS), dtype, device)
     for keys, values in cache.layers:
         keys.normal_(), values.normal_()
-    runner = Runner(model_config, cache, SamplingParams.of(RolloutConfig(**cut), softmax), BATCH)
+    runner = Runner(
+        InferenceModel(model_config, dtype, device), cache, SamplingParams.of(RolloutConfig(**cut), softmax), BATCH
+    )
     weights = on_meta(model_config).named_parameters()
     runner.load((name, torch.normal(float("norm" in name), 0.02, w.shape, device=device)) for name, w in weights)
     return runner

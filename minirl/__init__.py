@@ -1,4 +1,4 @@
-"""Full-parameter RL for language models in plain PyTorch. Start reading at `rl.py`.
+"""RL for language models in plain PyTorch. Start reading at `rl.py`.
 
 The stable surface is the command line, the settings, the functions' arguments, the run folder, and the
 names in `__all__` below. Other Python names are private: read and fork them freely, but expect them to change.

@@ -90,3 +90,8 @@ def model_settings(config: "Config") -> dict[Role, str]:
         ("critic", critic, config.loss.advantage == "gae"),
     ]
     return {role: setting for role, setting, needed in candidates if needed and role in config.method.models}
+
+
+def shares_policys_base(config: "Config", role: Role) -> bool:
+    """Return whether this model differs from the policy only in its adapters and its head."""
+    return config.lora.is_on and role != "policy" and model_settings(config)[role] == "model.path"

@@ -19,10 +19,9 @@ from minirl.engine import unsharded
 from minirl.engine.ranks import Ranks
 from minirl.episode import Episode, Episodes
 from minirl.model.compiling import portable_kernels
-from minirl.model.description import Description, read_description_files
-from minirl.model.folder import FolderWriter
-from minirl.model.rounding import copy_rounded
-from minirl.model.sources import read_source
+from minirl.model.description import Description
+from minirl.model.folder import write_model
+from minirl.model.sources import find_sources, read_source
 from minirl.planner import search
 from minirl.planner.plan import ENOUGH_TOKENS, Machine, Setup
 from minirl.rollout.rollout import new_episodes
@@ -48,7 +47,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self._source = read_source("model.path", str(path), language_model=True)
-        self._files = read_description_files(self._source.folder)  # the folder may be gone by the time of a save
+        self._files = self._source.files()  # the folder may be gone by the time of a save
         self.module = unsharded.load_module(self._source, dtype, _device(device))
 
     def forward(self, episodes: Sequence[Episode], *, temperature: float = 1.0) -> list[Tensor]:
@@ -79,14 +78,7 @@ class Model(nn.Module):
         dtype = dtype or next(self.parameters()).dtype
         source = replace(self._source, model_config=self.module.model.model_config)
         description = Description(self._files, source.config_changes(), source.tokenizer.end_ids, dtype)
-        writer = FolderWriter(folder, parameters, description)
-        writer.begin()
-        for file, names in writer.files.items():
-            weights = {name: parameters[name].detach().cpu() for name in names}
-            writer.write(
-                file, {name: copy_rounded(torch.empty_like(x, dtype=dtype), x, name) for name, x in weights.items()}
-            )
-        writer.finish()
+        write_model(folder, parameters, lambda name: parameters[name].detach(), description)
 
 
 class Sampler:
@@ -98,9 +90,10 @@ class Sampler:
         # A sampler needs no other model and no advantages, so only its own sections of the settings are checked.
         alone = recipe.configure(settings={"algorithm": "reinforce_pp", "loss.kl_coef": 0.0})
         rollout = replace(config.rollout, extra_rounds=0, extra_groups=0)
-        alone = replace(alone, model=config.model, data=config.data, rollout=rollout, system=config.system)
+        alone = replace(alone, model=config.model, lora=config.lora, data=config.data, rollout=rollout)
+        alone = replace(alone, system=config.system)
         self._config = config = recipe.checked(alone, "plan")
-        self._source, self._device = read_source("model.path", config.model.path, language_model=True), _device(device)
+        self._source, self._device = find_sources(config)["policy"].merged(), _device(device)
         self._source.tokenizer.configure(config.data)
         machine = Machine.of(Ranks(0, [0], self._device))
         self._plan = search.plan_to_sample(

@@ -5,7 +5,8 @@ from typing import Any
 
 from minirl import rl, supervised
 from minirl.algorithms import UPDATE_PHASES, Role
-from minirl.engine.learner import Learner
+from minirl.engine.frozen_base import StartingPolicy, load_whole_base
+from minirl.engine.learner import Learner, Scorer
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import ShardedModel
@@ -22,15 +23,18 @@ def build_and_train(job: Job[Any], ranks: Ranks) -> None:
     config = job.config
     ranks.mesh(job.plan.sharding)  # NCCL spins while it waits to connect, which must not count as computing
     with phase("building", probe=computing()):
-        models = {role: _model(job, role, ranks) for role in job.sources}
+        models = _sharded_models(job, ranks)
         learners = {role: _learner(job, model) for role, model in models.items() if role in UPDATE_PHASES}
         sampler = None if config.method.is_supervised else _sampler(job, models["policy"])
+        reference: Scorer | None = models.get("reference")
+        if job.setup.runs_on_the_policy("reference"):
+            reference = StartingPolicy(models["policy"], job.start("reference"), _softmax(job, "reference", ranks))
         counts = [model.counts for model in models.values()] + ([sampler.counts] if sampler else [])
         run = Run(job, ranks, learners, counts)
         ranks.barrier()  # loading and compiling take each rank its own time
 
     if not sampler:
-        supervised.train(run, learners["policy"], models.get("reference"), job.train, job.held_out.sample, config)
+        supervised.train(run, learners["policy"], reference, job.train, job.held_out.sample, config)
         return
     assert job.functions and job.objectives
     parts = rl.Parts(
@@ -43,7 +47,7 @@ def build_and_train(job: Job[Any], ranks: Ranks) -> None:
         surrogate=job.objectives.surrogate,
         policy=learners["policy"],
         critic=learners.get("critic"),
-        reference=models.get("reference"),
+        reference=reference,
         teacher=models.get("teacher"),
         reward_model=models.get("reward_model"),
         releases_sampler=job.plan.sampler_memory == "release",
@@ -52,12 +56,21 @@ def build_and_train(job: Job[Any], ranks: Ranks) -> None:
     rl.train(run, parts, config)
 
 
-def _model(job: Job[Any], role: Role, ranks: Ranks) -> ShardedModel:
-    model = ShardedModel(role, job.sources[role].model_config, _softmax(job, role, ranks), job.plan.parallel, ranks)
-    progress.follow_layers(model.module.model.layers)
-    if not job.is_restored(role):
-        model.load(job.weights.get(role), job.config.run.seed)
-    return model
+def _sharded_models(job: Job[Any], ranks: Ranks) -> dict[Role, ShardedModel]:
+    models: dict[Role, ShardedModel] = {}
+    for role, source in job.sources.items():
+        if job.setup.runs_on_the_policy(role):
+            continue
+        softmax, whole_base = _softmax(job, role, ranks), None
+        if job.setup.has_policys_whole_base(role):
+            whole_base = models["policy"].whole_base
+        elif job.setup.has_whole_base(role):
+            whole_base = load_whole_base(source.model_config, job.start(role), job.plan.torch_dtype, ranks.device)
+        model = models[role] = ShardedModel(role, source.model_config, softmax, job.plan.parallel, ranks, whole_base)
+        progress.follow_layers(model.module.model.layers)
+        if not job.is_restored(role):
+            model.load(job.start(role))
+    return models
 
 
 def _softmax(job: Job[Any], role: Role, ranks: Ranks) -> Softmax:
@@ -91,6 +104,7 @@ def _sampler(job: Job[Any], policy: ShardedModel) -> Scheduler:
         plan.torch_dtype,
         progress.check_stop,
         job.tokenizer.text,
+        policy.whole_base if job.setup.sampler_shares_base else None,
     )
     progress.follow_layers(sampler.layers)
     return sampler

@@ -105,6 +105,8 @@ def _oversized_step(config: Config) -> Problems:
 
 def _conflicts(config: Config) -> Problems:
     data = config.data
+    if config.lora.is_on and not config.lora.targets:
+        yield "lora.targets", "at least one linear layer"
     if data.weights and len(data.weights) != len(data.train):
         yield "data.weights", "one for each source in data.train"
     if data.weights and not any(data.weights):

@@ -8,12 +8,12 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from tyro.conf import Suppress
 
-from minirl.algorithms import ALGORITHMS, UPDATE_PHASES, Algorithm, Method, model_settings
-from minirl.utils.limits import MAX_EPOCHS, MAX_WORKERS
+from minirl.algorithms import ALGORITHMS, UPDATE_PHASES, Algorithm, Method, model_settings, shares_policys_base
+from minirl.utils.limits import MAX_EPOCHS, MAX_LORA_RANK, MAX_WORKERS
 
 _Value = TypeVar("_Value")
 Auto = Literal["auto"]
@@ -25,6 +25,8 @@ Kernels = Literal["flash", "portable"]
 Place = Literal["card", "host"]
 Tenure = Literal["keep", "release"]
 Average = Literal["token", "sequence", "constant"]
+LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_LORA_RATE_FACTOR = 10  # on the default rates, as "LoRA Without Regret" advises (Schulman et al., 2025)
 _ADVANTAGES = ("z_score", "group_mean", "leave_one_out", "whitened_return", "gae", "teacher")
 _SURROGATES = ("clip", "sequence_clip", "capped_weight")
 
@@ -98,7 +100,11 @@ def _has_reference(config: "Config") -> bool:
 
 
 def _has_frozen_models(config: "Config") -> bool:
-    return any(role not in UPDATE_PHASES for role in model_settings(config))
+    return any(role not in UPDATE_PHASES and not shares_policys_base(config, role) for role in model_settings(config))
+
+
+def _has_lora(config: "Config") -> bool:
+    return config.lora.is_on
 
 
 def _learns_from_rewards(config: "Config") -> bool:
@@ -142,11 +148,29 @@ class ModelConfig:
     """The model to train."""
 
     path: str = setting("", path="model", may_change=True)
-    """A folder, a checkpoint, or NAME[@REVISION] on the hub: Llama, SmolLM2, Qwen2, Qwen2.5, Qwen3 or Mistral."""
+    """A folder, a checkpoint, an adapter, or NAME[@REVISION] on the hub: Llama, SmolLM2, Qwen2 to 3, or Mistral."""
     reference: str = setting("", path="model", may_change=_are_both_set, used_if=_has_reference)
     """The model that KL or DPO is held against. It needs the policy's token ids. Empty means `model.path`."""
     teacher: str = setting("", path="model", may_change=True, used_if=_has_teacher)
     """The model to distil from. It needs the policy's tokens at the same ids."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    """Train small adapters, and leave the model's own weights frozen."""
+
+    rank: int = setting(0, at_most=MAX_LORA_RANK)
+    """The adapters' rank. 0 is off, unless `path` is set. LoRA's default learning rates are ten times higher."""
+    alpha: float = setting(32.0, above=0, used_if=_has_lora)
+    """An adapter's output is multiplied by alpha / rank."""
+    targets: tuple[LoraTarget, ...] = setting(get_args(LoraTarget), used_if=_has_lora)
+    """The linear layers of each block that get an adapter."""
+    path: str = setting("", path="model", may_change=_are_both_set)
+    """A PEFT adapter to start from, as a folder or hub name. It gives the rank, alpha and targets."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,6 +231,8 @@ class RolloutConfig:
     """Sample from this many of the likeliest tokens. 0 is off."""
     stop: tuple[str, ...] = ()
     """A turn ends with the token that completes one of these strings. That token is kept."""
+    weights: Literal["exact", "int8"] = setting("exact", mends=True)
+    """Whether the sampler has the trainer's own weights, or its matrices in 8 bits, which changes the samples."""
     extra_rounds: int = 0
     """Dynamic sampling: the most further rounds of prompts in a step, to replace groups with all rewards equal."""
     extra_groups: int = 0
@@ -334,6 +360,11 @@ class LossConfig:
     """The weight of the entropy bonus."""
     dpo_beta: float = setting(0.1, above=0, used_if=lambda config: config.method.loss == "dpo", despite_section=True)
     """In `dpo`, the factor on the log-ratio to the reference. A higher one keeps the policy closer to it."""
+
+    @property
+    def has_kl_penalty(self) -> bool:
+        """Whether the KL term is taken from the rewards."""
+        return self.kl_coef > 0 and self.kl_in == "reward"
 
     @property
     def has_custom_advantage(self) -> bool:
@@ -473,6 +504,7 @@ class Config:
     algorithm: Algorithm = "grpo"
     """The training method. It changes the defaults of some other settings."""
     model: ModelConfig = setting(ModelConfig())
+    lora: LoraConfig = setting(LoraConfig())
     data: DataConfig = setting(DataConfig())
     rollout: RolloutConfig = setting(RolloutConfig(), used_if=_is_rl)
     eval: EvalConfig = setting(EvalConfig(), used_if=_evaluates_by_sampling, may_change=True)
@@ -496,6 +528,13 @@ class Config:
     def has_reward(self) -> bool:
         """Whether anything may score an episode: a reward function, a reward model or the environment."""
         return bool(self.reward.functions or self.reward.model or self.environment.gives_rewards)
+
+    @property
+    def rescores_samples(self) -> bool:
+        """Whether the advantages need the trainer's log-probabilities, because the sampler's are of 8-bit weights."""
+        loss = self.loss
+        needs_logprobs = loss.has_kl_penalty or loss.advantage == "teacher" or loss.has_custom_advantage
+        return _is_rl(self) and self.rollout.weights == "int8" and needs_logprobs
 
     @property
     def eval_rollout(self) -> RolloutConfig:
@@ -547,9 +586,11 @@ def override(config: Config, settings: Mapping[str, Any]) -> Config:
     return config
 
 
-def defaults(algorithm: Algorithm) -> Config:
+def defaults(algorithm: Algorithm, with_lora: bool = False) -> Config:
     """Return the settings that an algorithm starts from."""
-    return override(Config(algorithm=algorithm), ALGORITHMS[algorithm].settings)
+    config = override(Config(algorithm=algorithm), ALGORITHMS[algorithm].settings)
+    rates = {"optim.lr": config.optim.lr, "critic.lr": config.critic.lr} if with_lora else {}
+    return override(config, {name: round(_LORA_RATE_FACTOR * rate, 12) for name, rate in rates.items()})
 
 
 def unused_settings(config: Config) -> list[str]:

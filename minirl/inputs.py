@@ -112,7 +112,7 @@ def _datasets(
 def _room_for_a_row(config: Config, tokenizer: Tokenizer) -> tuple[int, str] | None:
     """Return the most tokens that the model leaves for a row, and why. None if there is no model to go by."""
     try:
-        model = Architecture.read(tokenizer.folder / "config.json")
+        model = Architecture.read(tokenizer.model_folder / "config.json")
     except UserError:  # a preview needs only a tokenizer
         return None
     context = model.max_position_embeddings

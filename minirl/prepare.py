@@ -32,9 +32,11 @@ from minirl.data.tokenizer import Tokenizer
 from minirl.engine.ranks import Ranks
 from minirl.functions.in_process import code_hash
 from minirl.inputs import limit_setting, longest_prompt, read_data, start_functions, with_limit_from_rows
+from minirl.model.adapter import Adapter, AdapterDescription
 from minirl.model.architecture import Architecture
-from minirl.model.description import Description, read_description_files
+from minirl.model.description import Description
 from minirl.model.sources import Source, find_sources
+from minirl.model.start import Start
 from minirl.model.weights import Weights
 from minirl.planner import collectives, search, trial
 from minirl.planner.plan import Machine, Plan, Setup
@@ -80,9 +82,13 @@ class Job(Generic[Data]):
     def tokenizer(self) -> Tokenizer:
         return self.sources["policy"].tokenizer
 
+    def start(self, role: Role) -> Start:
+        return Start(self.weights.get(role), self.config.run.seed, self.sources[role].adapter)
+
     def is_restored(self, role: Role) -> bool:
-        """Return whether this model's weights come from a checkpoint, which has only the models that learn."""
-        return role in self.branch.roles if self.branch else bool(self.resumed) and role in UPDATE_PHASES
+        """Return whether all of this model's weights come from a checkpoint, which has only those that learn."""
+        is_saved = role in self.branch.roles if self.branch else bool(self.resumed) and role in UPDATE_PHASES
+        return is_saved and not self.sources[role].model_config.lora
 
 
 @contextlib.contextmanager
@@ -131,8 +137,11 @@ def _as_branch(job: Job[Any], ranks: Ranks) -> Job[Any]:
     branch = open_branch(planned, sources, weights, job.train, ranks.all_gather(now)[0], ranks)
     with ranks.together():
         if "critic" in sources and "critic" not in branch.roles and job.config.critic.path == "policy":
-            weights["critic"] = Weights(branch.checkpoint, sources["critic"].stored, scalar=True)
-            sources["critic"] = sources["critic"].fitted_to(weights["critic"], "critic")
+            if job.config.lora.is_on:
+                sources["critic"] = replace(sources["critic"], adapter=Adapter.read(branch.checkpoint))
+            else:
+                weights["critic"] = Weights(branch.checkpoint, sources["critic"].stored, scalar=True)
+                sources["critic"] = sources["critic"].fitted_to(weights["critic"], "critic")
         job = _with_saved_heads(replace(job, sources=sources, weights=weights, branch=branch), branch.tensor_names())
     return job
 
@@ -145,6 +154,8 @@ def _with_saved_heads(job: Job[Any], saved: Collection[str]) -> Job[Any]:
         model_config = source.model_config
         if role == "critic" and "critic/weight/score.weight" in saved:
             model_config = replace(model_config, score_bias="critic/weight/score.bias" in saved)
+        elif model_config.lora:  # its output head is frozen, and so is not saved
+            pass
         elif role == "policy" and not model_config.scalar and source.stored.tie_word_embeddings:
             model_config = replace(model_config, tie_word_embeddings=was_tied)
         elif role == "reference" and source.setting == "model.path" and source.stored.tie_word_embeddings and was_tied:
@@ -235,7 +246,7 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
         ranks.num_shards(config.system.sharding)  # refuses nodes that cannot be sharded so
         sources = find_sources(config)
         policy = sources["policy"]
-        files = read_description_files(policy.folder)
+        files = policy.files()
         train: Any
         train, held_out = read_data(config, policy.tokenizer)
         end_ids = list(policy.tokenizer.end_ids)
@@ -248,6 +259,9 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
             step_tokens = train.max_step_tokens
             end_ids += sorted({token for example in train.sample for token in example.end_ids} - set(end_ids))
     config = override(config, {limit_setting(config): train.limit})
+    if policy.adapter:  # the stored settings say what it decided
+        decided = {f"lora.{key}": value for key, value in vars(policy.adapter.spec).items()}
+        config = override(config, {name: value for name, value in decided.items() if not config.is_set(name)})
     if config.run.epochs:
         config = override(config, {"run.steps": math.ceil(round(config.run.epochs * steps_per_epoch, 9))})
 
@@ -284,6 +298,11 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
     dtype = getattr(torch, plan.dtype if config.run.export_dtype == "auto" else config.run.export_dtype)
     config_changes, template = sources["policy"].config_changes(), policy.tokenizer.replaced_template
     description = Description(files, config_changes, end_ids, dtype, template, policy.pad_token)
+    if (lora := policy.model_config.lora) and weights:
+        adapter = AdapterDescription(
+            lora, policy.path, weights["policy"].base_fingerprint(), policy.model_config.scalar
+        )
+        description = replace(description, adapter=adapter)
     folder = RunFolder(Path(config.run.dir))
     return Job(config, sources, weights, description, train, held_out, functions, objectives, setup, plan, folder)
 

@@ -95,7 +95,7 @@ def _combine(written: Values, given: Values, recipe_name: str) -> Config:
 
 
 def _with_defaults(given: Values) -> Config:
-    config = defaults(given.get("algorithm", Config.algorithm))
+    config = defaults(given.get("algorithm", Config.algorithm), bool(given.get("lora.rank") or given.get("lora.path")))
     if "run.steps" in given:
         config = override(config, {"run.epochs": 0.0})
     groups = max(given.get("rollout.prompts_per_step", config.rollout.prompts_per_step), 1)

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 from minirl.algorithms import Role
 from minirl.checkpoint.checkpoints import Checkpoints
 from minirl.checkpoint.state import storable
-from minirl.engine.export import export
+from minirl.engine.export import export, gather_to_rank0
 from minirl.engine.learner import Learner
 from minirl.engine.ranks import Ranks
+from minirl.model.lora_export import export_lora
 from minirl.prepare import Job
 from minirl.report import plans
 from minirl.report.hub import upload
@@ -99,7 +100,7 @@ class Run:
                 raise
             checkpoints.finish()
             if not job.config.run.trial_steps:
-                export(self._policy.module, job.folder.model, job.description, self._ranks)
+                self._export()
         with phase("finish"):
             self._ranks.on_rank0(self._say_last_words)
 
@@ -166,6 +167,15 @@ class Run:
         if step and (is_start or is_due(run.save_every) or save_is_overdue or (run.keep_best and evaluates)):
             self._checkpoints.save(metrics, self._state)
 
+    def _export(self) -> None:
+        job, ranks = self._job, self._ranks
+        if not job.description.adapter:
+            export(self._policy.module, job.folder.model, job.description, ranks)
+            return
+        with phase("export"):
+            tensors = gather_to_rank0(self._policy.trainable_parameters(), ranks)
+            ranks.on_rank0(export_lora, job.folder.path, tensors, job.sources["policy"], job.description, ranks.device)
+
     def _say_last_words(self) -> None:
         job, metrics = self._job, self._metrics
         if job.config.run.trial_steps:
@@ -181,6 +191,8 @@ class Run:
             capacity = job.functions.rewards.capacity_settings if job.functions else ""
             say(largest_waste(totals, job.setup, job.plan, capacity))
         self.reporter.draw_curves()
+        if job.description.adapter:
+            say(f"The adapter is in {job.folder.adapter}")
         say(f"The trained model is in {job.folder.model}")
         if job.config.run.hub_repo:
             upload(job.config, job.folder)

@@ -40,7 +40,11 @@ class Learner:
         optim, self.dtype = config.optim, getattr(torch, config.system.dtype)
         self.model, self.limit = finer(model, config), optim.max_grad_norm
         model.model.embed_tokens.padding_idx = None  # transformers would not learn the end token's embedding
-        self.start, self.master = ({name: w.detach().clone() for name, w in model.named_parameters()} for _ in range(2))
+        self.start = {name: w.detach().clone() for name, w in model.named_parameters()}
+        if config.lora.is_on:
+            tiny.add_peft_adapters(model, config)
+        self.master = {name: w.detach().clone() for name, w in model.named_parameters() if w.requires_grad}
+        self.lora_scale = config.lora.alpha / (config.lora.rank or 1)
         groups = [{"params": [p], "weight_decay": optim.weight_decay * (p.ndim > 1)} for p in self.master.values()]
         self.adam = torch.optim.AdamW(groups, lr=lr, betas=optim.betas)
         warmup = math.ceil(warmup * steps if warmup < 1 else warmup)
@@ -49,15 +53,15 @@ class Learner:
         self.round()
 
     def round(self):
-        rounded = {name: tiny.dithered(weight, name, self.dtype) for name, weight in self.master.items()}
+        rounded = {name: tiny.dithered(weight, tiny.our_name(name), self.dtype) for name, weight in self.master.items()}
         self.model.load_state_dict(rounded, strict=False)
 
     def update(self, loss):
         self.model.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.limit).item()
-        for name, weight in self.model.named_parameters():
-            self.master[name].grad = weight.grad
+        for name, weight in self.master.items():
+            weight.grad = self.model.get_parameter(name).grad
         self.adam.step()
         self.round()
         return norm
@@ -68,7 +72,12 @@ class Learner:
         return rate
 
     def change(self):
-        return torch.cat([(self.master[name] - self.start[name]).flatten() for name in sorted(self.start)])
+        after = self.start | self.master
+        for name in self.start:
+            a, b = (self.master.get(name.replace(".weight", f".lora_{side}.default.weight")) for side in "AB")
+            if a is not None and name.endswith("proj.weight"):
+                after[name] = self.start[name] + self.lora_scale * b @ a
+        return torch.cat([(after[name] - self.start[name]).flatten() for name in sorted(self.start)])
 
 
 def load_scalar_model(folder):
@@ -85,6 +94,8 @@ def replay(run, folder):
     loss, optim, solo = config.loss, config.optim, config.critic.solo_steps
     policy = Learner(tiny.load_reference(folder), config, optim.lr, optim.warmup_steps, config.run.steps - solo)
     frozen = [finer(tiny.load_reference(path), config) for path in (folder, config.model.teacher or folder)]
+    if config.lora.path:
+        tiny.add_peft_adapters(frozen[0], config)
     critic_folder = {"policy": folder, "reward_model": config.reward.model}.get(config.critic.path, config.critic.path)
     critic = load_scalar_model(critic_folder)
     critic = Learner(critic, config, config.critic.lr, config.critic.warmup_steps, config.run.steps)
@@ -104,6 +115,7 @@ def replay(run, folder):
         with torch.no_grad():
             for e in episodes:
                 e.old, e.values = logprobs(policy.model, e)[0].tolist(), values(e).tolist()
+                e.own = e.old if config.rollout.weights == "int8" else e.logprobs
                 e.reference, e.teacher = (logprobs(model, e)[0].tolist() for model in frozen)
         line, logged = set_advantages(episodes, config, kl_coef), defaultdict(list)
         for groups in split_groups(list(dict.fromkeys(e.group for e in everything)), optim, config.run.seed, step):
@@ -138,7 +150,7 @@ def set_advantages(episodes, config, kl_coef):
         overlong = max(0, (len(e.completion_ids) - 0.8 * limit) / (0.2 * limit))
         e.score = (e.reward or 0) - config.reward.overlong_penalty * overlong
         e.score -= config.reward.truncation_penalty * (e.finish == "length")
-        e.kl = [sampler - reference for sampler, reference in zip(e.logprobs, e.reference, strict=True)]
+        e.kl = [own - reference for own, reference in zip(e.own, e.reference, strict=True)]
     scored = [(e.group, e.score) for e in episodes if not hasattr(e, "failures")]
     for e in episodes:
         if hasattr(e, "failures"):
@@ -167,7 +179,7 @@ def set_advantages(episodes, config, kl_coef):
 
 def _advantage(e, t, episodes, loss):
     if loss.advantage == "teacher":
-        return e.teacher[t] - e.logprobs[t] - e.penalties[t]
+        return e.teacher[t] - e.own[t] - e.penalties[t]
     if loss.advantage == "whitened_return":
         return sum(loss.gamma ** (u - t) * e.rewards[u] for u in range(t, e.length))
     if loss.advantage == "gae":

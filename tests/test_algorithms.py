@@ -41,6 +41,8 @@ def others(tmp_path_factory):
         "--algorithm rloo --loss.kl-coef 0.1 --loss.kl-in reward --optim.schedule cosine --optim.warmup-steps 0.1",
         "--algorithm reinforce_pp --rollout.group-size 1 --loss.gamma 0.9",
         "--algorithm distill --model.teacher {others}/teacher --reward.functions --rollout.temperature 0.8",
+        "--algorithm distill --model.teacher {others}/teacher --rollout.weights int8",
+        f"--algorithm rloo {SEVERAL} --loss.kl-coef 0.5 --loss.kl-in reward --rollout.weights int8",
         f"{PPO} {ONE} --critic.warmup-steps 2 --critic.solo-steps 1 --reward.functions {{here}}/reward.py:by_row",
         f"{PPO} {ONE} --critic.path {{others}}/teacher --loss.truncated drop --loss.kl-in loss",
         f"""{PPO} {SEVERAL} --reward.model {{others}}/judge --critic.path reward_model --critic.value-clip 0.05

@@ -20,6 +20,7 @@ from minirl.checkpoint.tensor_files import read_into
 from minirl.data.dataset import Rows
 from minirl.data.rows import Row
 from minirl.model.architecture import Architecture
+from minirl.model.lora import new_adapter_weight
 from minirl.model.transformer import new_scalar_head, on_meta
 from minirl.model.weights import Weights
 from minirl.rl import State
@@ -112,6 +113,43 @@ def load(folder, device):
 
 def load_reference(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def our_name(peft_name):
+    return peft_name.replace(".default.", ".")
+
+
+def add_peft_adapters(model, config):
+    """Freeze a transformers model but for any scalar head, and give it PEFT's adapters with the run's first values."""
+    import peft  # it takes seconds, and most processes have no use for it
+
+    lora = config.lora
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets), model
+    )
+    saved = load_file(Path(lora.path, "adapter_model.safetensors")) if lora.path else None
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("lora_" in name or name.startswith("score."))
+        if "lora_" in name and saved:
+            weight.data.copy_(saved[f"base_model.model.{our_name(name)}"])
+        elif "lora_" in name:
+            weight.data.copy_(new_adapter_weight(our_name(name), weight.shape, config.run.seed))
+
+
+def write_adapter(path, base, head="CausalLM", spread=0.1, **settings):
+    """PEFT writes an adapter whose B's are not 0. Gives its model, with the adapter on."""
+    import peft
+
+    task, options = ("CAUSAL_LM", {}) if head == "CausalLM" else ("SEQ_CLS", {"num_labels": 1})
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(base, dtype=torch.float32, **options)
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj", "down_proj"]} | settings
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type=task, **settings))
+    generator = torch.Generator().manual_seed(1)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data.normal_(0, spread, generator=generator)
+    model.save_pretrained(path)
+    return model.eval()
 
 
 def reference_distributions(model, prompt_ids, completion_ids, temperature=1.0):

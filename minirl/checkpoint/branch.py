@@ -24,9 +24,11 @@ from minirl.data.prompts import Prompts
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.episode import Episodes
+from minirl.model.adapter import Adapter
 from minirl.model.checkpoint_tensors import saved_tensors
 from minirl.model.sources import Source, check_vocabulary, read_source
-from minirl.model.weights import HEADS, Weights, parameter_shapes
+from minirl.model.transformer import on_meta
+from minirl.model.weights import HEADS, Weights
 from minirl.utils.errors import SharedError, UserError
 from minirl.utils.files import disk_errors
 
@@ -83,9 +85,12 @@ def open_branch(
     with ranks.together(), disk_errors(f"Cannot read {origin.checkpoint}"):
         first, before = origin.settings, read_fingerprints(origin.settings_file)
         roles = _roles_that_go_on(origin, config, before, now)
+        _check_lora(first, sources["policy"], origin.checkpoint)
         for role in roles:
             _check_architecture(role, sources[role], origin.checkpoint)
-        trained = read_source("run.resume_from", str(origin.checkpoint))
+        if config.lora.is_on:
+            _check_bases(roles, sources, fingerprints.of_frozen(sources, weights), first, manifest)
+        trained = read_source("run.resume_from", str(origin.checkpoint), base=config.model.path)
         check_vocabulary(sources["policy"], trained, "Give the model that the first run started from as --model.path.")
         if "reference" in sources:
             _check_reference(first, config, manifest, before, weights["reference"])
@@ -116,6 +121,32 @@ def _roles_that_go_on(origin: Origin, config: Config, before: Fingerprints, now:
     return ("policy", "critic") if config.critic.path == first.critic.path or has_only_moved else ("policy",)
 
 
+def _check_lora(first: Config, policy: Source, checkpoint: Path) -> None:
+    """Refuse to go from whole weights to adapters, or back, or to adapters of another shape or scale."""
+    saved = Adapter.read(checkpoint).spec if first.lora.is_on else None
+    if saved != policy.model_config.lora:
+        raise UserError(
+            f"A branch needs the first run's lora settings, since {checkpoint} holds "
+            f"{f'adapters of rank {saved.rank} and alpha {saved.alpha:g}' if saved else 'a whole model'}. "
+            "To start from its weights alone, give it as --model.path in place of --run.resume-from."
+        )
+
+
+def _check_bases(
+    roles: Sequence[Role], sources: Mapping[Role, Source], frozen: Mapping[str, int], first: Config, manifest: Manifest
+) -> None:
+    """Refuse other weights under the checkpoint's adapters, and another start for a reference that is kept."""
+    settings = {sources[role].setting: model_settings(first)[role] for role in roles}  # as each run names them
+    if "reference" in sources and sources["reference"].model_config.lora:
+        settings["lora.path"] = "lora.path"
+    for setting, earlier_setting in settings.items():
+        if frozen.get(setting) != manifest.frozen.get(earlier_setting):
+            raise UserError(
+                f"The weights at {setting} are not those that the first run's adapters began with. "
+                f"Give the first run's as --{setting}."
+            )
+
+
 def _check_architecture(role: Role, source: Source, checkpoint: Path) -> None:
     """Refuse a model whose parameters are not the checkpoint's. Their meaning may differ, as with a longer RoPE."""
     saved = {name: tensor.get_shape() for name, tensor in saved_tensors(checkpoint, f"{role}/weight/").items()}
@@ -129,7 +160,8 @@ def _check_architecture(role: Role, source: Source, checkpoint: Path) -> None:
             f"{checkpoint} holds a reward model, but this run trains a language model. "
             "To score with it, give it as --reward.model in place of --run.resume-from."
         )
-    expected = parameter_shapes(source.model_config)
+    parameters = on_meta(source.model_config).named_parameters()
+    expected = {name: list(parameter.shape) for name, parameter in parameters if parameter.requires_grad}
     # The checkpoint decides whether a head is tied and whether it has a bias, as far as `config.json` allows.
     compared_heads = set() if source.stored.tie_word_embeddings else {"lm_head.weight"}
     for name in expected | saved:

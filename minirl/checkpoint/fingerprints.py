@@ -59,9 +59,11 @@ def take(
         found[f"the rows in {setting}"] = _of_rows(held_out)
     for role, source in sources.items():
         found[f"the config of {source.setting}"] = _of_config(source.folder)
-        found[f"the tokenizer of {source.setting}"] = _of_tokenizer(source.folder)
+        found[f"the tokenizer of {source.setting}"] = _of_tokenizer(source.tokenizer)
         found[f"the chat template of {source.setting}"] = _of_template(source.tokenizer)
         found.setdefault(f"the weights at {source.setting}", of_weights(weights[role]))
+    if adapter := sources["policy"].adapter:
+        found["the adapter at lora.path"] = _hash(adapter.fingerprint())
     if loss_hash := code_hash([config.loss.advantage, config.loss.surrogate]):
         found[_CODE[2]] = _hash(loss_hash)
     return found | _of_code(functions)
@@ -90,7 +92,7 @@ def check_resumed(
     lines += [name for name in allowed if name in before and before[name] != now.get(name)]
     if resumed:
         # The starting weights of a model that learns are not read again, so they may have been replaced.
-        frozen = {source.setting for role, source in sources.items() if role not in UPDATE_PHASES}
+        frozen = {sources[role].setting for role in _read_again(sources)}
         for setting in sorted({source.setting for source in sources.values()} - frozen - changed_settings.keys()):
             name = f"the weights at {setting}"
             if name in before and before[name] != now[name]:
@@ -121,7 +123,7 @@ def provenance(
     resumed: Manifest | None,
 ) -> Provenance:
     """Return the provenance of the checkpoints that this start will write."""
-    frozen = {sources[role].setting: weights[role].fingerprint() for role in weights if role not in UPDATE_PHASES}
+    frozen = of_frozen(sources, weights)
     if not functions:
         return Provenance(frozen, reward_hash="", reward_version=0)
     # Evaluations can be compared only if they are sampled alike, too.
@@ -136,9 +138,35 @@ def provenance(
     return Provenance(frozen, reward_hash, resumed.reward_version + 1 if has_changed else resumed.reward_version)
 
 
+def _read_again(sources: Mapping[Role, Source]) -> list[Role]:
+    """Return the models that have weights which no checkpoint holds: frozen ones, and LoRA's base."""
+    return [role for role, source in sources.items() if role not in UPDATE_PHASES or source.model_config.lora]
+
+
+def of_frozen(sources: Mapping[Role, Source], weights: Mapping[Role, Weights]) -> dict[str, int]:
+    """Return the fingerprints of what a resume reads from its path again, by the name of that setting."""
+    frozen: dict[str, int] = {}
+    for role in _read_again(sources):
+        frozen.setdefault(sources[role].setting, weights[role].fingerprint())
+    if adapter := sources["policy"].adapter:
+        frozen["lora.path"] = adapter.fingerprint()
+    return frozen
+
+
+def lora_settings(config: Config) -> set[str]:
+    """Return the settings that give the weights under a LoRA run's own adapters, or those that these began as."""
+    bases = {setting for role, setting in model_settings(config).items() if role in UPDATE_PHASES}
+    return {*bases, "lora.path"} if config.lora.is_on else set()
+
+
 def check_frozen(resumed: Provenance, now: Provenance, config: Config) -> None:
     """Refuse other weights for a model that no checkpoint holds, and that a resume reads from its path again."""
     for setting, fingerprint in now.frozen.items():
+        if resumed.frozen[setting] != fingerprint and setting in lora_settings(config):
+            raise UserError(
+                f"The weights at {setting} have changed since the run in {config.run.dir} began, and its adapters were "
+                "trained on them. Put them back, or give another --run.dir."
+            )
         if resumed.frozen[setting] != fingerprint:
             is_reference = setting == model_settings(config).get("reference")
             flags = ["--model.reference", flatten(config)[setting]] if is_reference else []
@@ -202,8 +230,9 @@ def _of_config(folder: Path, ignored_keys: Collection[str] = ()) -> str:
     return _hash(json.dumps(relevant, sort_keys=True))
 
 
-def _of_tokenizer(folder: Path) -> str:
+def _of_tokenizer(tokenizer: Tokenizer) -> str:
     """Hash `tokenizer.json`, and the added, special and end tokens that the files beside it name."""
+    folder = tokenizer.folder
     parts = [read_text(folder / "tokenizer.json")]
     for name in ("special_tokens_map.json", "tokenizer_config.json", "generation_config.json"):
         content = read_json(folder / name) if (folder / name).exists() else {}

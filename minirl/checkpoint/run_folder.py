@@ -44,6 +44,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self.checkpoints = CheckpointFolder(path / "checkpoints")
         self.curves = path / "curves.png"
         self.trace = path / "trace.json"
@@ -56,6 +57,7 @@ class RunFolder:
         """Refuse a folder that is not this run's. Return the settings of the run in it, if there is one."""
         with self._access():
             found = [name for name in _MAIN_NAMES if os.path.lexists(self.path / name)]
+            found += [self.adapter.name] if config.lora.is_on and os.path.lexists(self.adapter) else []
             found += [name for name in _OTHER_FILES if os.path.isfile(self.path / name)]
             if found and not is_a_runs(self.path):
                 raise UserError(
@@ -64,11 +66,13 @@ class RunFolder:
                 )
         if not (stored := read_stored(self.path)):
             return None
-        if lines := "".join(f"  {line}\n" for line in forbidden_changes(stored, config).values()):
+        if forbidden := forbidden_changes(stored, config):
+            lines = "".join(f"  {line}\n" for line in forbidden.values())
+            can_branch = not any(name.startswith("lora.") for name in forbidden)
             raise UserError(
                 f"run.dir {self.path} holds a run with other settings, which a resume cannot change:\n{lines}"
                 "To resume it, use its settings. To start a new run, give another --run.dir."
-                + self.branch_advice("these settings")
+                + (self.branch_advice("these settings") if can_branch else "")
             )
         return stored
 
@@ -106,6 +110,9 @@ class RunFolder:
             if finished_at is not None:
                 moved = self.model.rename(unused_name(self.path / f"model-step-{finished_at}"))
                 say(f"The model of step {finished_at} is now in {moved}")
+            if config.lora.is_on and os.path.lexists(self.adapter):
+                moved = self.adapter.rename(unused_name(self.path / f"adapter-step-{finished_at or step}"))
+                say(f"The earlier adapter is now in {moved}")
             if starts_again:
                 say("warning: the earlier run in this folder has no checkpoint to resume, so its steps are done again.")
             write_stored(self.path, config, choices, fingerprints)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from minirl import recipe
-from minirl.checkpoint.origin import refuse_first_runs_folder, with_origin
+from minirl.checkpoint.origin import Origin, refuse_first_runs_folder, with_origin
 from minirl.config import SETTINGS, Config, Setting, defaults, flatten, override
+from minirl.utils.errors import UserError
 from minirl.utils.files import disk_errors, read_text, replace_file
 from minirl.utils.secrets import without_secrets
 from minirl.utils.text import from_json
@@ -41,6 +42,13 @@ def read_stored(folder: Path) -> Config | None:
         if not has_steps(folder) and not any(os.path.lexists(folder / name) for name in ("model", "checkpoints")):
             return None
     return recipe.read(folder / CONFIG_FILE)
+
+
+def settings_of_run(model: Path) -> Config | None:
+    """Return the settings of the run that wrote a checkpoint or a model, if they can be found."""
+    with contextlib.suppress(UserError):  # it is no checkpoint, or one that has left its run and has no copy of them
+        return Origin.of(override(Config(), {"run.resume_from": str(model)})).settings
+    return read_stored(model.parent)
 
 
 def _close_to_others(path: Path) -> None:
@@ -120,7 +128,7 @@ def changes(stored: Config, config: Config) -> dict[str, str]:
 def kept_lines(config: Config) -> list[str]:
     """Return a line for each setting that came from the stored run, and is not at its default."""
     settings = flatten(config)
-    usual = flatten(defaults(config.algorithm)) | {"algorithm": Config.algorithm}
+    usual = flatten(defaults(config.algorithm, config.lora.is_on)) | {"algorithm": Config.algorithm}
     lines = []
     for name in config.kept:
         if settings[name] == usual[name] or (name == "run.steps" and config.run.epochs):

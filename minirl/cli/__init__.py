@@ -14,7 +14,7 @@ from tyro.constructors import PrimitiveConstructorSpec
 
 from minirl import __version__, launch, recipe
 from minirl.checkpoint.origin import with_origin
-from minirl.checkpoint.stored_settings import with_stored
+from minirl.checkpoint.stored_settings import settings_of_run, with_stored
 from minirl.config import Auto, Config, Dtype, EvalConfig, override
 from minirl.utils.console import say
 from minirl.utils.errors import SharedError, Stopped, UserError, suggest
@@ -140,6 +140,10 @@ class _ExportFlags:
     """By default RUN_DIR/model-step-N."""
     dtype: Auto | Dtype = "auto"
     """By default that of the run's own export."""
+    base: Annotated[str, arg(metavar="MODEL")] = ""
+    """After LoRA, a copy of the model that the run started from, if that has moved."""
+    adapter: bool = False
+    """After LoRA, write only the adapter, by default to RUN_DIR/adapter-step-N. That needs no base."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -222,7 +226,7 @@ def _eval(arguments: list[str]) -> None:
 
 def _eval_settings(words: list[str], flags: _EvalFlags) -> Config:
     """Return the settings, in which any flag about sampling wins over the recipe's `eval` section."""
-    config = _settings(words, flags, "eval")
+    config = _with_one_adapter(_settings(words, flags, "eval"), words)
     flagged = _flagged(words)
     for key in ("temperature", "top_p", "max_new_tokens"):
         if f"rollout.{key}" in flagged and f"eval.{key}" not in flagged:
@@ -253,7 +257,7 @@ def _generate(arguments: list[str]) -> None:
 
 def _generate_settings(words: list[str], flags: _GenerateFlags) -> Config:
     """Return the settings, with an `eval` section that samples as `rollout` says."""
-    config = _settings(words, flags, "generate")
+    config = _with_one_adapter(_settings(words, flags, "generate"), words)
     for name in sorted(_flagged(words)):
         if name.startswith("eval.") or name == "rollout.group_size":
             other = "samples" if name.endswith(("samples", "size")) else name.replace("eval.", "rollout.")
@@ -264,6 +268,20 @@ def _generate_settings(words: list[str], flags: _GenerateFlags) -> Config:
         how = "--rollout.top-k 0" if config.rollout.temperature else "a --rollout.temperature above 0"
         raise UserError(f"Greedy completions of a prompt are all the same. Leave out --samples, or give {how}.")
     return override(config, {"eval": EvalConfig(samples=flags.samples)})
+
+
+def _with_one_adapter(config: Config, words: list[str]) -> Config:
+    """Keep a recipe's `lora.path` from being added to a model that was trained from it, and so has it already."""
+    flagged = _flagged(words)
+    if not config.lora.path or "model.path" not in flagged or "lora.path" in flagged:
+        return config
+    trained_by = settings_of_run(Path(config.model.path))
+    if not trained_by or trained_by.lora.path != config.lora.path:
+        raise UserError(
+            "The recipe's lora.path may or may not belong on this --model.path. To sample from the model as it is, "
+            "give --lora.path ''. To add the adapter to it, give --lora.path again."
+        )
+    return override(config, {"lora.path": ""})
 
 
 def _flagged(words: list[str]) -> set[str]:
@@ -283,11 +301,13 @@ def _plot(arguments: list[str]) -> None:
 
 
 def _export(arguments: list[str]) -> None:
-    flags = _flags_alone(_ExportFlags, arguments, "export", ["--step", "--output", "--dtype"])
+    flags = _flags_alone(_ExportFlags, arguments, "export", ["--step", "--output", "--dtype", "--base", "--adapter"])
 
     from minirl.cli.export import export_checkpoint
 
-    say(f"The model is in {export_checkpoint(flags.run_dir, flags.step, flags.output, flags.dtype)}")
+    base = os.path.realpath(flags.base) if os.path.exists(flags.base) else flags.base
+    output = export_checkpoint(flags.run_dir, flags.step, flags.output, flags.dtype, base, flags.adapter)
+    say(f"The {'adapter' if flags.adapter else 'model'} is in {output}")
 
 
 def _flags_and_settings(kind: type[_Flags], arguments: list[str], command: str) -> tuple[_Flags, list[str]]:
@@ -317,4 +337,4 @@ def _flags_alone(kind: type[_Flags], arguments: list[str], command: str, names: 
             words.append(flag)
             break  # the complaint would quote its values, which may hold a key
         words.append(matches[0] + equals + value if len(matches) == 1 else word)
-    return tyro.cli(kind, args=words, prog=f"minirl {command}")
+    return tyro.cli(kind, args=words, prog=f"minirl {command}", config=[FlagCreatePairsOff])

@@ -1,53 +1,102 @@
-"""`minirl export`: a checkpoint as a Hugging Face folder, one file's worth of tensors at a time."""
+"""`minirl export`: a checkpoint as a Hugging Face folder, on the CPU and one file's worth of tensors at a time."""
 
+import contextlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from minirl.checkpoint.files import CheckpointFolder, Manifest, merit
-from minirl.checkpoint.tensor_files import read_into
+from minirl.checkpoint.run_folder import RunFolder
 from minirl.data.tokenizer import Tokenizer
+from minirl.model.adapter import CONFIG_FILE, NOTES_FILE, Adapter, AdapterDescription
 from minirl.model.architecture import Architecture
+from minirl.model.checkpoint_tensors import saved_tensors
 from minirl.model.description import Description, read_description_files
-from minirl.model.folder import FolderWriter
-from minirl.model.rounding import copy_rounded
+from minirl.model.folder import write_model
+from minirl.model.lora_export import write_adapter, write_adapter_files, write_merged
+from minirl.model.sources import read_source
 from minirl.model.transformer import on_meta
 from minirl.utils.errors import UserError
-from minirl.utils.files import read_text
+from minirl.utils.files import disk_errors, read_json, read_text
 
 
-def export_checkpoint(run_dir: Path, step: int | str, output: Path | None, dtype_name: str) -> Path:
-    """Write the policy of a checkpoint, on the CPU and from that checkpoint alone. Return the model's folder."""
-    folder = CheckpointFolder(run_dir / "checkpoints")
-    number = _choose_step(folder, step)
-    checkpoint = folder.of(number)
-    output = output or run_dir / f"model-step-{number}"
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output} already exists. Give another --output.")
+def export_checkpoint(
+    run_dir: Path, step: int | str, output: Path | None, dtype_name: str, base: str = "", adapter_only: bool = False
+) -> Path:
+    """Write the policy of a checkpoint, and return its folder. Only LoRA's merge needs another folder."""
+    run = RunFolder(run_dir)
+    if step == "last" and not adapter_only and (run.adapter / NOTES_FILE).exists() and not run.model.exists():
+        return _merge(run.adapter, _unused(output or run.model), dtype_name, base)  # the run itself could not
 
+    number = _choose_step(run.checkpoints, step)
+    checkpoint = run.checkpoints.of(number)
+    output = _unused(output or run_dir / f"{'adapter' if adapter_only else 'model'}-step-{number}")
     manifest = Manifest.read(checkpoint)
     manifest.verify(checkpoint, manifest.files)
     if step == "best" and not manifest.reward_version:  # the logs do not say which rewards an evaluation had
         _refuse_second_best(run_dir, manifest)
+    is_lora = (checkpoint / CONFIG_FILE).exists()
+    if (base or adapter_only) and not is_lora:
+        raise UserError(f"{checkpoint} holds a whole model, and no adapter. Leave out --base and --adapter.")
+    if is_lora and not adapter_only:
+        return _merge(checkpoint, output, dtype_name, base)
+
     dtype = getattr(torch, manifest.export_dtype if dtype_name == "auto" else dtype_name)
-    parameters = dict(on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
     description = Description(read_description_files(checkpoint), {}, Tokenizer(checkpoint).end_ids, dtype)
-    writer = FolderWriter(output.resolve(), parameters, description)
-    writer.begin()
-    for file, names in writer.files.items():
-        masters = {name: torch.empty(parameters[name].shape) for name in names}
-        read_into({f"policy/weight/{name}": master for name, master in masters.items()}, checkpoint)
-        tensors = {}
-        for name in names:
-            master = masters.pop(name)  # so that it is freed once it is rounded
-            # Round as the run did, so that the export is the very policy that it sampled.
-            if manifest.dithered:
-                tensors[name] = copy_rounded(torch.empty_like(master, dtype=dtype), master, name)
-            else:
-                tensors[name] = master.to(dtype)
-        writer.write(file, tensors)
-    writer.finish()
+    if adapter_only:
+        _write_adapter(checkpoint, output, description, base)
+    else:
+        _write_whole(checkpoint, output, description, manifest.dithered)
+    return output
+
+
+def _unused(output: Path) -> Path:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} already exists. Give another --output.")
+    return output
+
+
+def _write_whole(checkpoint: Path, output: Path, description: Description, dithered: bool) -> None:
+    """Round as the run did, so that the export is the very policy that it sampled."""
+    saved = saved_tensors(checkpoint, "policy/weight/")
+
+    def read(name: str) -> Tensor:
+        with disk_errors(f"Cannot read {checkpoint}"):
+            return saved[name][:] if dithered else saved[name][:].to(description.dtype)
+
+    parameters = dict(on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
+    write_model(output.resolve(), parameters, read, description)
+
+
+def _write_adapter(checkpoint: Path, output: Path, description: Description, base: str) -> None:
+    adapter = Adapter.read(checkpoint)
+    tensors = {name: stored.read(slice(None)) for name, stored in adapter.tensors.items()}
+    about = AdapterDescription(adapter.spec, base or adapter.base, adapter.base_fingerprint, "score.weight" in tensors)
+    description, source = replace(description, adapter=about), None
+    with contextlib.suppress(UserError):  # an adapter can be written without its base
+        source = read_source("--base", about.base)
+    if source:
+        write_adapter(output.resolve(), tensors, description, source)
+    else:
+        write_adapter_files(output.resolve(), tensors, description)
+
+
+def _merge(folder: Path, output: Path, dtype_name: str, base: str) -> Path:
+    """Merge the adapter of a checkpoint, or a run's `adapter/`, into its base."""
+    adapter = Adapter.read(folder)
+    try:
+        read_source("The base model", base or adapter.base).weights(show_progress=False).check_is_base_of(adapter)
+    except UserError as error:
+        raise UserError(f"{error}\nGive a copy of the model that the run started from as --base.") from None
+    source = read_source("The adapter", str(folder.resolve()), base=base)
+    source = replace(source, model_config=replace(source.stored, scalar="score.weight" in adapter.tensors))
+    source = source.fitted_to(source.weights(show_progress=False), "policy")
+    dtype = getattr(torch, read_json(folder / NOTES_FILE)["export_dtype"] if dtype_name == "auto" else dtype_name)
+    description = Description(source.files(), source.config_changes(), source.tokenizer.end_ids, dtype)
+    write_merged(output.resolve(), source, description, torch.device("cpu"))
     return output
 
 

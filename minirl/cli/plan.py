@@ -24,6 +24,8 @@ def plan(config: Config, machine: Machine, as_json: bool) -> None:
     setup = Setup.at_the_limits(config, model_configs, machine)
     warnings += plans.context_warnings(setup)
     best = search.make_plan(setup)
+    if search.fits(setup, best):
+        warnings += plans.decoding_warnings(setup, best)
     say(json.dumps(_as_json(setup, best, warnings)) if as_json else _as_text(setup, best, warnings))
     if not search.fits(setup, best):
         sys.exit(1)
@@ -34,7 +36,8 @@ def _as_text(setup: Setup, plan: Plan, warnings: list[str]) -> str:
     traffic = table([["phase", "collective", "count", "GiB"], *rows]) if rows else "None, on one rank."
     heading = "The gather schedule for a step in which the mean completion has half the maximum length"
     schedule = f"{heading if setup.samples else 'The gather schedule for a step'}\n{traffic}"
-    lines = [f"warning: {warning}" for warning in warnings]
+    lines = [f"{plans.decoding(setup, plan)}."] if setup.samples and search.fits(setup, plan) else []
+    lines += [f"warning: {warning}" for warning in warnings]
     return "\n\n".join([plans.memory_table(setup, plan), schedule, *lines, plans.whether_it_fits(setup, plan)])
 
 
@@ -51,11 +54,13 @@ def _as_json(setup: Setup, plan: Plan, warnings: list[str]) -> dict[str, Any]:
             for phase, sizes in needs.phases.items()
         },
         "system": plans.chosen(setup, plan),
+        "decoding_at_once": plans.decoding_at_once(setup, plan) if setup.samples else None,
         "traffic": [
             {"phase": phase, "collective": kind, "count": count, "bytes": size}
             for (phase, kind), (count, size) in _traffic(setup, plan).items()
         ],
         "warnings": warnings,
+        "cause": None if fits else plans.cause(setup, plan),
         "remedies": [] if fits else remedies(setup),
     }
 

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from minirl.checkpoint import fingerprints
-from minirl.checkpoint.origin import Origin
-from minirl.checkpoint.stored_settings import read_stored
+from minirl.checkpoint.stored_settings import read_stored, settings_of_run
 from minirl.cli.output import Inputs, Line, Output
 from minirl.config import SETTINGS, Config, EvalConfig, entries, flatten, override
 from minirl.data.prompts import Prompt
@@ -68,7 +67,7 @@ class Sampling:
         self.config = config = override(config, plain)
         self._command, self._ranks = command, ranks
         with phase("preparing", probe=computing()), ranks.together():
-            self._sources = sources = find_sources(config)
+            self._sources = sources = {role: source.merged() for role, source in find_sources(config).items()}
             read = read_held_out if command == "eval" else read_train_prompts
             self.data = data = read(_with_the_runs_split(config), sources["policy"].tokenizer)
             self.functions = start_functions(config, [data], sources, stack, needs_reward)
@@ -236,15 +235,8 @@ def _with_the_runs_split(config: Config) -> Config:
     A run that split by rows has trained on much of what any other seed or split holds out.
     """
     with contextlib.suppress(UserError):  # another user's settings may be private
-        stored = _settings_of_run(Path(config.model.path)) or read_stored(Path(config.run.dir))
+        stored = settings_of_run(Path(config.model.path)) or read_stored(Path(config.run.dir))
         if stored and stored.data.eval_fraction:
             split = config.data.eval_split if config.is_set("data.eval_split") else stored.data.eval_split
             return override(config, {"data.eval_split": split, "run.seed": stored.run.seed})
     return config
-
-
-def _settings_of_run(model: Path) -> Config | None:
-    """Return the settings of the run that wrote a checkpoint or a model, if they can be found."""
-    with contextlib.suppress(UserError):  # it is no checkpoint, or one that has left its run and has no copy of them
-        return Origin.of(override(Config(), {"run.resume_from": str(model)})).settings
-    return read_stored(model.parent)

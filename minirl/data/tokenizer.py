@@ -41,9 +41,10 @@ class Encoding(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, classifier: bool = False) -> None:
-        files = read_tokenizer_files(folder, classifier)
-        self.folder = folder
+    def __init__(self, folder: Path, classifier: bool = False, model_folder: Path | None = None) -> None:
+        """`config.json` is in the `model_folder`, which is another one only if the tokenizer is an adapter's."""
+        self.folder, self.model_folder = folder, model_folder or folder
+        files = read_tokenizer_files(folder, self.model_folder, classifier)
         self.end_ids, self.pad_id, self.model_vocab_size = files.end_ids, files.pad_id, files.model_vocab_size
         self._backend = files.backend
         honour_breaks(self._backend)

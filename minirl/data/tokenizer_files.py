@@ -10,6 +10,7 @@ import tokenizers
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json, read_text
 
+MODEL_FILES = ("config.json", "generation_config.json")  # an adapter that lacks them takes its base's
 TEMPLATES_FOLDER = "additional_chat_templates"
 _TEMPLATE_NAMES = ("default", "tool_use")
 _CONVERTIBLE_FILES = ("tokenizer.model", "vocab.json", "tekken.json")
@@ -31,9 +32,10 @@ class TokenizerFiles:
     model_vocab_size: float
 
 
-def read_tokenizer_files(folder: Path, classifier: bool) -> TokenizerFiles:
+def read_tokenizer_files(folder: Path, model_folder: Path, classifier: bool) -> TokenizerFiles:
     def optional(name: str) -> dict[str, Any]:
-        return read_json(folder / name) if (folder / name).exists() else {}
+        paths = [folder / name, model_folder / name] if name in MODEL_FILES else [folder / name]
+        return next((read_json(path) for path in paths if path.exists()), {})
 
     model_config = optional("config.json")
     tokenizer_config = {key: value for key, value in optional("tokenizer_config.json").items() if value is not None}

@@ -1,5 +1,6 @@
 """The policy's shards as a Hugging Face folder. The host holds one file's worth of tensors at a time."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
@@ -33,6 +34,20 @@ def export(module: nn.Module, folder: Path, description: Description, ranks: Ran
                 exporting.tick(whole)
             ranks.on_rank0(writer.write, file, tensors)
         ranks.on_rank0(writer.finish)
+
+
+@torch.no_grad()
+def gather_to_rank0(parameters: Mapping[str, Tensor], ranks: Ranks) -> dict[str, Tensor]:
+    """Return the parameters whole, in fp32 and on the host of rank 0. The other ranks get nothing."""
+    tensors = {}
+    with phase("export") as exporting:
+        ranks.barrier()
+        for name, parameter in parameters.items():
+            whole = _gather(parameter, name, torch.float32)
+            if ranks.is_rank0:
+                tensors[name] = whole.cpu()
+            exporting.tick(whole)
+    return tensors
 
 
 def _gather(parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -22,9 +22,9 @@ from minirl.model.architecture import Architecture
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
 from minirl.model.head import Softmax
-from minirl.model.rounding import ShardRounder, copy_rounded
-from minirl.model.transformer import LanguageModel, ScalarModel, new_scalar_head, on_meta
-from minirl.model.weights import Weights
+from minirl.model.rounding import ShardRounder
+from minirl.model.start import Start
+from minirl.model.transformer import LanguageModel, ScalarModel, on_meta, set_parameters
 from minirl.utils.memory import Released, host_zeros
 from minirl.utils.phases import phase
 from minirl.utils.private_torch import local, sharded_zeros
@@ -32,15 +32,29 @@ from minirl.utils.private_torch import local, sharded_zeros
 
 class ShardedModel:
     def __init__(
-        self, role: Role, model_config: Architecture, softmax: Softmax, config: ParallelConfig, ranks: Ranks
+        self,
+        role: Role,
+        model_config: Architecture,
+        softmax: Softmax,
+        config: ParallelConfig,
+        ranks: Ranks,
+        whole_base: Mapping[str, nn.Parameter] | None = None,
     ) -> None:
-        """A model that learns keeps fp32 shards. A frozen one keeps them in the dtype of the arithmetic."""
+        """Parameters that learn have fp32 shards, and frozen ones have them in the dtype of the arithmetic.
+
+        With LoRA, the frozen ones can be given as a `whole_base`. They are then not sharded, and never gathered.
+        """
         self.role, self.model_config, self.softmax, self.config, self.ranks = role, model_config, softmax, config, ranks
         self.num_shards = ranks.num_shards(config.sharding)
         self.counts: Counter[str] = Counter()  # of the work done, for the speed metrics
         self._learns = role in UPDATE_PHASES
-        self.module = on_meta(model_config).to(torch.float32 if self._learns else config.dtype)
-        self.module.requires_grad_(self._learns)
+        self.module = on_meta(model_config)
+        names = dict(self.module.named_parameters())  # a critic has no use for the base's head
+        self.whole_base = {name: weight for name, weight in (whole_base or {}).items() if name in names}
+        set_parameters(self.module, dict.fromkeys(self.whole_base))  # FSDP2 takes all that it finds
+        for parameter in self.module.parameters():
+            if not (self._learns and parameter.requires_grad):
+                parameter.requires_grad_(False).data = parameter.data.to(config.dtype)
         layers = self.module.model.layers
         compile_layers(layers, ranks.device)
         if self._learns:
@@ -53,10 +67,11 @@ class ShardedModel:
 
         self.module.to_empty(device=ranks.device)
         self._shards = dict(self.module.named_parameters())  # while it is gathered, the module lists whole weights
+        set_parameters(self.module, self.whole_base)
         self._on_host: list[Tensor] = []
         self._rounders: list[ShardRounder] = []
-        if self._learns and config.dtype != torch.float32:
-            for parameters in self._parameters_by_unit():
+        if config.dtype != torch.float32:
+            for parameters in filter(None, self._trainable_by_unit()):
                 shards = [shard_of(parameter, name) for name, parameter in parameters.items()]
                 self._rounders.append(ShardRounder(shards, config.dtype))
                 gather_rounded(parameters, self._rounders[-1])
@@ -65,18 +80,12 @@ class ShardedModel:
         """Return those that have gradients, Adam's moments and a place in a checkpoint."""
         return {name: parameter for name, parameter in self._shards.items() if parameter.requires_grad}
 
-    def load(self, weights: Weights | None, seed: int) -> None:
-        """Read this rank's rows, and no others. `seed` decides a scalar head that the weights lack."""
+    def load(self, start: Start) -> None:
+        """Read this rank's rows, and no others."""
         with phase("loading", total=len(self._shards)) as loading:
             for name, parameter in self._shards.items():
                 if len(shard := local(parameter)):
-                    first = shard_of(parameter, name).first_row
-                    if weights is None:  # a trial
-                        shard.normal_(float("norm" in name), 0.02)
-                    elif name in weights:
-                        copy_rounded(shard, weights.read(name, slice(first, first + len(shard))), name, first)
-                    else:
-                        shard.copy_(new_scalar_head(self.model_config.hidden_size, seed))
+                    start.fill(shard, name, parameter.shape, shard_of(parameter, name).first_row)
                 if not self._learns and self.config.frozen_models == "host":
                     self._on_host.append(host_zeros(shard.shape, shard.dtype, shard.device).copy_(shard))
                 loading.tick()
@@ -117,11 +126,12 @@ class ShardedModel:
     def run(self, batch: MicroBatch) -> tuple[Tensor, ...]:
         """Return the head's outputs, [N] each."""
         outputs, flops = forward(self.module, batch, self.softmax)
-        self.counts["flops"] += flops * (3 if torch.is_grad_enabled() else 1)  # a backward pass is two forward ones
+        self.counts["flops"] += flops * (self.model_config.passes_to_learn if torch.is_grad_enabled() else 1)
         return outputs
 
     def inference_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each weight, whole and in the arithmetic's dtype, by one all-gather a unit. It lasts until the next."""
+        yield from self.whole_base.items()
         if self.num_shards == 1 and self._rounders:  # there is nothing to gather, and FSDP2 would only make copies
             for round_unit in self._rounders:
                 yield from round_unit().items()
@@ -130,15 +140,16 @@ class ShardedModel:
         for unit in _gather_in_turn(self._units):
             module = cast(nn.Module, unit)
             for name, weight in module.named_parameters(prefix=names[module]):
-                if not isinstance(weight, DTensor):  # the root also lists its layers, which are still sharded
+                # The root also lists its layers, which are still sharded.
+                if name in self._shards and not isinstance(weight, DTensor):
                     yield name, weight
             unit.reshard()
 
-    def _parameters_by_unit(self) -> list[dict[str, Tensor]]:
-        """Return the parameters of each layer, and then the rest, which are the root's."""
-        rest: dict[str, Tensor] = dict(self._shards)
+    def _trainable_by_unit(self) -> list[dict[str, Tensor]]:
+        """Return the trainable parameters of each layer, and then the rest, which are the root's."""
+        rest: dict[str, Tensor] = dict(self.trainable_parameters())
         layers = [
-            {name: rest.pop(name) for name, _ in module.named_parameters(prefix=prefix)}
+            {name: rest.pop(name) for name, _ in module.named_parameters(prefix=prefix) if name in rest}
             for prefix, module in self.module.named_modules()
             if module in self._layers
         ]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from minirl.model.lora import LoraSpec
 from minirl.model.rope import Rope
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json
@@ -115,6 +116,13 @@ class Architecture:
     layers: tuple[LayerSpec, ...]
     score_bias: bool = False
     """Whether the scalar head has a bias, as a token classifier's and a value head's do."""
+    lora: LoraSpec | None = None
+    """The adapters that a run trains in place of the weights. It is never read from `config.json`."""
+
+    @property
+    def passes_to_learn(self) -> int:
+        """The work of a forward and a backward pass, in forward passes. Frozen weights save their gradients' third."""
+        return 2 if self.lora else 3
 
     @property
     def num_layers(self) -> int:

@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
-from minirl.data.tokenizer_files import TEMPLATES_FOLDER
+from minirl.data.tokenizer_files import MODEL_FILES, TEMPLATES_FOLDER
+from minirl.model.adapter import AdapterDescription
 from minirl.model.rope import older_rope_keys
 from minirl.model.weight_files import NAMED_FILE_KEY
 from minirl.utils.errors import UserError
-from minirl.utils.files import disk_errors, read_json
+from minirl.utils.files import disk_errors, read_json, write_json
 
 DESCRIPTION_FILES = (
     "config.json",
@@ -50,10 +51,18 @@ def description_files(folder: Path) -> list[str]:
     return [name for name in dict.fromkeys(names) if (folder / name).exists()]
 
 
-def read_description_files(folder: Path) -> dict[str, bytes]:
-    """Return the contents of the files that describe the folder's model, by name."""
+def read_description_files(folder: Path, model_folder: Path | None = None) -> dict[str, bytes]:
+    """Return the contents of the files that describe the folder's model, by name.
+
+    An adapter's folder has at most a tokenizer, and the rest is then in the `model_folder`.
+    """
+    paths = {}
+    if model_folder:
+        names = description_files(model_folder)
+        paths = {name: model_folder / name for name in names if name in MODEL_FILES or name.endswith(".py")}
+    paths |= {name: folder / name for name in description_files(folder)}
     with disk_errors(f"Cannot read {folder}"):
-        return {name: (folder / name).read_bytes() for name in description_files(folder)}
+        return {name: path.read_bytes() for name, path in paths.items()}
 
 
 def code_files(folder: Path, is_there: Callable[[str], bool]) -> list[str]:
@@ -96,6 +105,8 @@ class Description:
     """The chat template that it was trained with, if that is not the source's."""
     pad_token: str = ""
     """The token that a classifier's batches must be padded with."""
+    adapter: AdapterDescription | None = None
+    """It is set if the weights beside these files are only LoRA's."""
 
     def write(self, folder: Path) -> None:
         """Write the source's files, with the configs brought up to date and readable by transformers 4 and 5."""
@@ -109,8 +120,10 @@ class Description:
 
         config = read_json(folder / "config.json") | self.config_changes
         config.pop(NAMED_FILE_KEY, None)
-        dtypes = dict.fromkeys(("dtype", "torch_dtype"), str(self.dtype).removeprefix("torch."))
-        write_json(folder / "config.json", config | older_rope_keys(config) | dtypes)
+        dtype = str(self.dtype).removeprefix("torch.")
+        write_json(folder / "config.json", config | older_rope_keys(config) | {"dtype": dtype, "torch_dtype": dtype})
+        if self.adapter:
+            self.adapter.write(folder, dtype)
 
         path = folder / "generation_config.json"
         implied = {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}
@@ -133,7 +146,3 @@ class Description:
             extra = settings.pop("extra_special_tokens")
             settings["additional_special_tokens"] = extra or settings.get("additional_special_tokens", [])
         return settings
-
-
-def write_json(path: Path, content: object) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -21,9 +21,10 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
+from minirl.model.adapter import ADAPTER_FILES, CONFIG_FILE, VERL_FOLDER, WEIGHT_FILES
 from minirl.model.description import DESCRIPTION_FILES, code_files
 from minirl.model.weight_files import ENTRY_FILES, VALUE_HEAD_FILES, has_weights, weight_files
-from minirl.model.weights import ADAPTER_FILES, refuse_adapter, refuse_verl_shards
+from minirl.model.weights import refuse_verl_shards
 from minirl.utils.console import say
 from minirl.utils.deadline import in_background
 from minirl.utils.errors import UserError, hub_errors, without_tokens
@@ -45,7 +46,6 @@ def locate(setting: str, path: str, files: Sequence[str], needs_weights: bool = 
     They are fetched in order, so a cached copy that has the last of them is whole.
     """
     folder = _find(setting, path, files, needs_weights)
-    refuse_adapter(folder, f"{setting}: {path}")
     if needs_weights:
         refuse_verl_shards(folder, f"{setting}: {path}")
     return folder
@@ -64,7 +64,7 @@ def _find(setting: str, path: str, files: Sequence[str], needs_weights: bool) ->
     repo = _Repo.named(path)
     _show_progress_bars(False)
     with hub_errors(f"{setting}: {path} is not a folder, and the hub did not give it."):
-        if cached := repo.cached_copy(files[-1]):
+        if cached := repo.cached_copy(files[-1]) or repo.cached_adapter():
             return _newest_or_cached(repo, files, cached, with_weights=needs_weights and has_weights(cached))
         return repo.download(lambda: repo.fetch_snapshot(files), _SECONDS_WITHOUT_CACHE)
 
@@ -108,17 +108,35 @@ class _Repo:
         try:
             folder = Path(hf_hub_download(self.name, "config.json", revision=self.revision)).parent
         except Exception as error:
-            if _is_not_found(error):
-                with contextlib.suppress(Exception):  # an adapter has no config.json, and `locate` refuses it by name
-                    return Path(hf_hub_download(self.name, ADAPTER_FILES[0], revision=self.revision)).parent
-            raise
+            if not (_is_not_found(error) and (adapter := self._find_adapter())):
+                raise
+            folder = adapter
         for file in files:
             if file == DESCRIPTION_FILES[-1]:  # a copy that has it counts as whole, so these must come before
-                for other in (*ADAPTER_FILES, *VALUE_HEAD_FILES):
+                for other in VALUE_HEAD_FILES:
                     self.fetch(other, folder)
                 code_files(folder, lambda name: self.fetch(name, folder))
+                self._fetch_adapter(folder)
             self.fetch(file, folder)
+        if (folder / CONFIG_FILE).exists():
+            self._fetch_adapter(folder)
         return folder
+
+    def _find_adapter(self) -> Path | None:
+        """Return the cache's folder if the repository has an adapter's config, as one with no config.json may."""
+        try:
+            return Path(hf_hub_download(self.name, CONFIG_FILE, revision=self.revision)).parent
+        except Exception as error:
+            if _is_not_found(error):
+                return None
+            raise
+
+    def _fetch_adapter(self, folder: Path) -> None:
+        for place in ("", f"{VERL_FOLDER}/"):
+            if self.fetch(place + CONFIG_FILE, folder):
+                for file in ADAPTER_FILES:
+                    if self.fetch(place + file, folder) and file in WEIGHT_FILES:
+                        break
 
     def fetch_weights(self, folder: Path) -> None:
         slots = threading.Semaphore(_DOWNLOADS_AT_ONCE)
@@ -162,6 +180,10 @@ class _Repo:
                 ref_file.write_text(latest.name)
         return latest
 
+    def cached_adapter(self) -> Path | None:
+        """Return the cache's folder for the revision, if it has an adapter's weights."""
+        return next(filter(None, (self._cached_folder(file, self.revision) for file in WEIGHT_FILES)), None)
+
     @property
     def _cache(self) -> Path:
         return Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}")
@@ -179,7 +201,8 @@ def _newest_or_cached(repo: _Repo, files: Sequence[str], cached: Path, with_weig
 
     def fetch_newest() -> Path:
         # This raises if the hub errs. A download would try again, and then turn to the cache without a word.
-        get_hf_file_metadata(hf_hub_url(repo.name, "config.json", revision=repo.revision), timeout=None)
+        config = "config.json" if (cached / "config.json").exists() else CONFIG_FILE
+        get_hf_file_metadata(hf_hub_url(repo.name, config, revision=repo.revision), timeout=None)
         folder = repo.fetch_snapshot(files)
         if with_weights and not has_weights(folder):
             _show_progress_bars(is_local_rank0 and sys.stderr.isatty())

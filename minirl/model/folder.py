@@ -2,17 +2,20 @@
 
 import contextlib
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minirl.model.description import Description, write_json
+from minirl.model.adapter import WEIGHT_FILES
+from minirl.model.description import Description
+from minirl.model.rounding import copy_rounded
 from minirl.model.weight_files import INDEX_FILE, SINGLE_FILE
 from minirl.utils.errors import UserError
-from minirl.utils.files import bytes_under, flush_to_disk, unused_name
+from minirl.utils.files import bytes_under, flush_to_disk, unused_name, write_json
 from minirl.utils.phases import for_up_to, phase
 
 _DRAFT_MARK = ".minirl-draft"  # a folder that holds this file is an export that did not finish
@@ -36,7 +39,7 @@ def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
 
 
 class FolderWriter:
-    """Writes a model one file at a time, into a folder that gets its name only once it is whole."""
+    """Writes a model or an adapter one file at a time, into a folder that gets its name only once it is whole."""
 
     def __init__(self, folder: Path, parameters: Mapping[str, Tensor], description: Description) -> None:
         self._folder = folder
@@ -44,7 +47,7 @@ class FolderWriter:
         self._draft = folder.with_name(f"{folder.name}.partial")
         self._owns_draft = False
         self._sizes = {name: parameter.numel() * description.dtype.itemsize for name, parameter in parameters.items()}
-        self.files = divide_into_files(self._sizes)
+        self.files = {WEIGHT_FILES[0]: list(parameters)} if description.adapter else divide_into_files(self._sizes)
 
     def begin(self) -> None:
         with self._errors():
@@ -55,6 +58,8 @@ class FolderWriter:
             self._owns_draft = True
             (self._draft / _DRAFT_MARK).touch()
             self._description.write(self._draft)
+            if self._description.adapter:  # beside a config.json, transformers would look for the base's weights
+                (self._draft / "config.json").unlink()
             if len(self.files) > 1:
                 weight_map = {name: file for file, names in self.files.items() for name in names}
                 index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map}
@@ -63,7 +68,7 @@ class FolderWriter:
     def write(self, file: str, tensors: dict[str, Tensor]) -> None:
         with self._errors(), phase("writing", probe=lambda: bytes_under(self._draft)):
             save_file(tensors, self._draft / file, metadata={"format": "pt"})
-            shutil.copymode(self._draft / "config.json", self._draft / file)  # safetensors lets only the owner read
+            shutil.copymode(self._draft / _DRAFT_MARK, self._draft / file)  # safetensors lets only the owner read
 
     def finish(self) -> None:
         with self._errors():
@@ -81,3 +86,28 @@ class FolderWriter:
             if self._owns_draft:
                 shutil.rmtree(self._draft, ignore_errors=True)
             raise UserError(f"Cannot write the model to {self._folder}: {error}.") from None
+
+
+def write_model(
+    folder: Path,
+    parameters: Mapping[str, Tensor],
+    read: Callable[[str], Tensor],
+    description: Description,
+    device: torch.device | str = "cpu",
+) -> None:
+    """Write a model from one process. `read` gives each parameter's values, which are rounded on the `device`."""
+    writer = FolderWriter(folder, parameters, description)
+    writer.begin()
+    with phase("writing", total=len(parameters)) as writing:
+        for file, names in writer.files.items():
+            tensors = {}
+            for name in names:
+                weight = read(name)
+                if weight.dtype != description.dtype:
+                    weight = copy_rounded(
+                        torch.empty(weight.shape, dtype=description.dtype, device=device), weight, name
+                    )
+                tensors[name] = weight.cpu()
+                writing.tick()
+            writer.write(file, tensors)
+    writer.finish()

@@ -1,7 +1,7 @@
 """Transforms the sampler's copy of a model for inference. `DecoderLayer` in `transformer.py` is the plain twin.
 
 Projections of one input become one matrix product, and the residual stream is added to in place. Parameters keep their
-names, so the fused model loads the same weights.
+names and become views of the fused ones, so the fused model loads the same weights.
 """
 
 from collections.abc import Sequence
@@ -12,59 +12,110 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minirl.model.attention import Attention
+from minirl.model.int8 import Int8Matrix
+from minirl.model.lora import LoraLinear
 from minirl.model.rope import Rotation
 from minirl.model.transformer import Decoder, DecoderLayer
 
 
-def fuse_layers(decoder: Decoder) -> None:
+def fuse_layers(decoder: Decoder, int8: bool = False) -> None:
+    """Fuse each layer. With `int8`, it gets empty 8-bit matrices, and its old ones may be on the meta device."""
     for number, layer in enumerate(decoder.layers):
-        decoder.layers[number] = FusedLayer(cast(DecoderLayer, layer))
+        decoder.layers[number] = FusedLayer(cast(DecoderLayer, layer), int8)
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: DecoderLayer) -> None:
+    def __init__(self, layer: DecoderLayer, int8: bool) -> None:
         super().__init__()
         self.input_layernorm = layer.input_layernorm
         self.self_attn = layer.self_attn
         self.post_attention_layernorm = layer.post_attention_layernorm
         self.mlp = layer.mlp
-        self._qkv_proj = _FusedLinear(self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj)
-        self._gate_up_proj = _FusedLinear(self.mlp.gate_proj, self.mlp.up_proj)
+
+        def fused(*linears: nn.Linear) -> _Projection:
+            device = self.input_layernorm.weight.device
+            return _Projection(linears, Int8Matrix(linears, device) if int8 else Matrix(linears))
+
+        self._qkv_proj = fused(self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj)
+        self._o_proj = fused(self.self_attn.o_proj)
+        self._gate_up_proj = fused(self.mlp.gate_proj, self.mlp.up_proj)
+        self._down_proj = fused(self.mlp.down_proj)
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         q, k, v = self._qkv_proj(self.input_layernorm(x))
-        x = _add_projection(x, self.self_attn.o_proj, self.self_attn.attend(q, k, v, rotation, attention))
+        x = self._o_proj.add_to(x, self.self_attn.attend(q, k, v, rotation, attention))
         gate, up = self._gate_up_proj(self.post_attention_layernorm(x))
-        return _add_projection(x, self.mlp.down_proj, self.mlp.activate(gate, up))
+        return self._down_proj.add_to(x, self.mlp.activate(gate, up))
 
 
-class _FusedLinear:
-    """Runs several linear layers as one. Their parameters become views of its own, so loading them fills it."""
+class Matrix:
+    """The weights of some linear layers, one below the other."""
 
-    def __init__(self, *linears: nn.Linear) -> None:
-        self._linears = linears
-        self._weight = self._concatenate("weight")
-        self._bias = None if linears[0].bias is None else self._concatenate("bias")
+    def __init__(self, linears: Sequence[nn.Linear]) -> None:
+        self._weight = _concatenate([linear.weight for linear in linears])
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return F.linear(x, self._weight, bias)
+
+    def add_product(self, total: Tensor, x: Tensor, total_scale: float = 1.0) -> None:
+        """Set `total` to total_scale total + x W^T, which is rounded once."""
+        _add_product(total, x, self._weight, total_scale)
+
+
+class _Projection:
+    """Runs several linear layers of one input as one, with any adapters that they have."""
+
+    def __init__(self, linears: Sequence[nn.Linear], matrix: Matrix | Int8Matrix) -> None:
+        self._linears, self._matrix = linears, matrix
+        self._bias = None if linears[0].bias is None else _concatenate([linear.bias for linear in linears])
+        self._adapters = _Adapters(linears) if any(isinstance(linear, LoraLinear) for linear in linears) else None
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        return F.linear(x, self._weight, self._bias).split([linear.out_features for linear in self._linears], dim=-1)
+        return self._project(x).split([linear.out_features for linear in self._linears], dim=-1)
 
-    def _concatenate(self, name: str) -> Tensor:
-        whole = torch.cat([getattr(linear, name).detach() for linear in self._linears])
-        parts = whole.split([linear.out_features for linear in self._linears])
-        for linear, part in zip(self._linears, parts, strict=True):
-            setattr(linear, name, nn.Parameter(part, requires_grad=False))
-        return nn.Parameter(whole, requires_grad=False)  # torch.compile holds a parameter's shape fixed
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        if self._bias is not None or self._adapters is not None:
+            return residual + self._project(x)
+        self._matrix.add_product(residual, x)
+        return residual
+
+    def _project(self, x: Tensor) -> Tensor:
+        if self._adapters is None:
+            return self._matrix.linear(x, self._bias)
+        y = self._adapters(x)  # it comes first, as in `LoraLinear`
+        self._matrix.add_product(y, x, self._adapters.scale)
+        return y if self._bias is None else y + self._bias
 
 
-def _add_projection(residual: Tensor, linear: nn.Linear, x: Tensor) -> Tensor:
-    if linear.bias is not None:
-        return residual + linear(x)
-    _add_product(residual, x, linear.weight)
-    return residual
+class _Adapters:
+    """Runs the adapters of several linear layers as one: the A's are stacked, and the B's lie along a diagonal."""
+
+    def __init__(self, linears: Sequence[nn.Linear]) -> None:
+        adapted = [linear for linear in linears if isinstance(linear, LoraLinear)]
+        self.scale, rank = adapted[0].scale, adapted[0].lora_A.out_features
+        self._a = _concatenate([linear.lora_A.weight for linear in adapted])
+        sizes = [linear.out_features for linear in linears]
+        self._b = nn.Parameter(self._a.new_zeros(sum(sizes), len(self._a)), requires_grad=False)
+        rows = dict(zip(linears, self._b.split(sizes), strict=True))
+        for number, linear in enumerate(adapted):
+            linear.lora_B.weight.data = rows[linear].split(rank, dim=1)[number].copy_(linear.lora_B.weight.detach())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Return x A^T B^T, without the scale."""
+        return F.linear(F.linear(x, self._a), self._b)
+
+
+def _concatenate(parameters: Sequence[Tensor]) -> Tensor:
+    """Return the parameters as one, of which they become views. So they do in any other model that shares them."""
+    if len(parameters) == 1:
+        return parameters[0]
+    whole = torch.cat([parameter.detach() for parameter in parameters])
+    for parameter, part in zip(parameters, whole.split(list(map(len, parameters))), strict=True):
+        parameter.data = part
+    return nn.Parameter(whole, requires_grad=False)  # torch.compile holds a parameter's shape fixed
 
 
 @torch.library.custom_op("minirl::add_product", mutates_args=("total",))
-def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
+def _add_product(total: Tensor, x: Tensor, weight: Tensor, total_scale: float) -> None:
     """This is an operator, because the compiler would copy `total` first. Those copies are 3% of a decode step."""
-    total.addmm_(x, weight.T)
+    total.addmm_(x, weight.T, beta=total_scale)

@@ -81,16 +81,17 @@ class _ChunkedHead(torch.autograd.Function):
         return logprobs, entropies
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         hidden, weight, *by_token = ctx.saved_tensors
         hidden_grads = []
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows, *rest in _chunks(weight, hidden, *by_token, *upstream):
             grad = _logit_gradient(matmul_fp32(rows, weight.T), *rest, softmax=ctx.softmax, dtype=weight.dtype)
             hidden_grads.append(grad @ weight)
-            _add_product(weight_grad, grad.T, rows)
+            if weight_grad is not None:
+                _add_product(weight_grad, grad.T, rows)
             del grad  # or it would lie beside the next chunk's
-        return torch.cat(hidden_grads), weight_grad.to(weight.dtype), None, None
+        return torch.cat(hidden_grads), None if weight_grad is None else weight_grad.to(weight.dtype), None, None
 
 
 def chunk_tokens(device: str, vocab_size: int) -> int:

@@ -10,15 +10,18 @@ from typing import Any
 
 import torch
 
-from minirl.algorithms import Role, model_settings
-from minirl.config import Config, flatten
+from minirl.algorithms import UPDATE_PHASES, Role, model_settings, shares_policys_base
+from minirl.config import Config, entries, flatten
 from minirl.data.tokenizer import Tokenizer
+from minirl.model.adapter import Adapter, in_order
 from minirl.model.architecture import FAMILIES, Architecture
-from minirl.model.description import DESCRIPTION_FILES
-from minirl.model.download import fetch_weights, locate
+from minirl.model.description import DESCRIPTION_FILES, read_description_files
+from minirl.model.download import fetch_weights
 from minirl.model.head import Softmax
+from minirl.model.location import Location, find_adapter, find_model
+from minirl.model.lora import LoraSpec, is_adapter
 from minirl.model.weight_files import has_weights
-from minirl.model.weights import ScalarHead, Weights, find_scalar_head
+from minirl.model.weights import ScalarHead, Weights, find_scalar_head, parameter_shapes
 from minirl.utils.errors import UserError
 
 
@@ -26,20 +29,40 @@ from minirl.utils.errors import UserError
 class Source:
     setting: str
     path: str
-    folder: Path
+    location: Location
     stored: Architecture
     model_config: Architecture
-    """The architecture in this run. Its head may differ from that of the stored one, which is `config.json`'s."""
+    """The architecture in this run. Its head and adapters may differ from the stored one, which is `config.json`'s."""
     tokenizer: Tokenizer
+    adapter: Adapter | None = None
+    """With LoRA, what its adapters start from. Those in the `location` are merged into the weights instead."""
+
+    @property
+    def folder(self) -> Path:
+        """The folder of its `config.json`."""
+        return self.tokenizer.model_folder
+
+    def files(self) -> dict[str, bytes]:
+        """Return the contents of the small files that describe it."""
+        return read_description_files(self.tokenizer.folder, self.folder)
 
     def weights(self, show_progress: bool) -> Weights:
         """Download the weights if need be, and check their headers."""
-        fetch_weights(self.setting, self.path, self.folder, show_progress)
-        return Weights(self.folder, self.stored, self.model_config.scalar)
+        location = self.location
+        fetch_weights(self.setting, location.path, location.folder, show_progress)
+        weights = Weights(location.folder, self.stored, self.model_config.scalar, location.adapters)
+        if self.adapter:
+            weights.check_is_base_of(self.adapter)
+        return weights
+
+    def merged(self) -> "Source":
+        """Return the model as it starts, with no adapters to train. That is all that a sampler alone needs."""
+        location = self.location.with_adapter(self.adapter) if self.adapter else self.location
+        return replace(self, location=location, model_config=replace(self.model_config, lora=None), adapter=None)
 
     def fitted_to(self, weights: Weights, role: Role) -> "Source":
         """Return the source with the head that its weights have."""
-        model_config = weights.model_config
+        model_config = replace(weights.model_config, lora=self.model_config.lora)
         if role == "policy":  # it is exported as a sequence classifier, which has no bias. No pair's loss needs one
             model_config = replace(model_config, score_bias=False)
         return replace(self, model_config=model_config)
@@ -48,13 +71,13 @@ class Source:
         """Return the kind of head that gives its score. Where `config.json` names none, this takes the weights."""
         if self.stored.scalar:
             return "token_classifier" if self.stored.score_bias else "sequence_classifier"
-        fetch_weights(self.setting, self.path, self.folder, show_progress=False)
-        return find_scalar_head(self.folder, self.stored)
+        fetch_weights(self.setting, self.location.path, self.location.folder, show_progress=False)
+        return find_scalar_head(self.location.folder, self.stored, self.location.adapters)
 
     @property
     def commit(self) -> str | None:
         """The hub's commit that the model is from. A model from a folder has none."""
-        return None if self.folder == Path(self.path) else self.folder.name
+        return None if self.location.is_local else self.location.folder.name
 
     @property
     def token_ids(self) -> list[int]:
@@ -86,38 +109,46 @@ class Source:
 
 def find_model_configs(config: Config) -> dict[Role, Architecture]:
     """Return each role's architecture, for which its `config.json` is enough."""
-    model_configs = {}
+    model_configs, (lora, _) = {}, find_lora(config)
     for role, setting in model_settings(config).items():
         path = flatten(config)[setting]
-        folder = locate(setting, path, ["config.json"])
-        stored = Architecture.read(folder / "config.json")
-        model_configs[role] = _model_config_as(role, stored, config, f"{setting}: {path}")
-        if role == "reward_model" and folder == Path(path) and not stored.scalar and has_weights(folder):
-            _require_score(find_scalar_head(folder, stored), f"{setting}: {path}")
+        location = find_model(setting, path, ["config.json"])
+        stored = Architecture.read(location.folder_with("config.json") / "config.json")
+        model_configs[role] = _model_config_as(role, stored, config, lora, f"{setting}: {path}")
+        if role == "reward_model" and location.is_local and not stored.scalar and has_weights(location.folder):
+            _require_score(find_scalar_head(location.folder, stored, location.adapters), f"{setting}: {path}")
     return model_configs
 
 
 def find_tokenizer(config: Config) -> Tokenizer:
     """Return the policy's tokenizer, for a command that needs no more of the model."""
-    return Tokenizer(locate("model.path", config.model.path, DESCRIPTION_FILES))
+    return _tokenizer(find_model("model.path", config.model.path, DESCRIPTION_FILES))
 
 
-def read_source(setting: str, path: str, language_model: bool = False) -> Source:
-    folder = locate(setting, path, DESCRIPTION_FILES, needs_weights=True)
-    model_config = Architecture.read(folder / "config.json")
+def _tokenizer(location: Location, classifier: bool = False) -> Tokenizer:
+    return Tokenizer(location.folder_with("tokenizer.json"), classifier, location.folder_with("config.json"))
+
+
+def read_source(setting: str, path: str, language_model: bool = False, base: str = "") -> Source:
+    """If the path holds an adapter, `base` can take the place of the model that this names."""
+    location = find_model(setting, path, DESCRIPTION_FILES, needs_weights=True, base=base)
+    model_config = Architecture.read(location.folder_with("config.json") / "config.json")
     if language_model:
         _require_language_model(model_config, f"{setting}: {path}")
-    tokenizer = Tokenizer(folder, classifier=model_config.scalar or setting == "reward.model")
-    return Source(setting, path, folder, model_config, model_config, tokenizer)
+    tokenizer = _tokenizer(location, classifier=model_config.scalar or setting == "reward.model")
+    return Source(setting, path, location, model_config, model_config, tokenizer)
 
 
 def find_sources(config: Config) -> dict[Role, Source]:
     read = functools.cache(lambda setting: read_source(setting, flatten(config)[setting]))
     sources: dict[Role, Source] = {}
+    lora, adapter = find_lora(config)
     for role, setting in model_settings(config).items():
         source = read(setting)
-        model_config = _model_config_as(role, source.stored, config, f"{setting}: {source.path}")
-        sources[role] = replace(source, model_config=model_config)
+        model_config = _model_config_as(role, source.stored, config, lora, f"{setting}: {source.path}")
+        sources[role] = replace(source, model_config=model_config, adapter=adapter if setting == "model.path" else None)
+        if adapter and role == "policy":
+            _check_covers(adapter, model_config, source.path)
         if role == "reward_model" and not config.run.trial_steps:
             _require_score(source.scalar_head(), f"{setting}: {source.path}")
         if role in ("critic", "teacher", "reference") and setting != "model.path":
@@ -126,11 +157,43 @@ def find_sources(config: Config) -> dict[Role, Source]:
     return sources
 
 
-def _model_config_as(role: Role, stored: Architecture, config: Config, name: str) -> Architecture:
+def find_lora(config: Config) -> tuple[LoraSpec | None, Adapter | None]:
+    """Return the adapters that a run trains, if it does, and those of `lora.path`, which then decide their shape."""
+    lora = config.lora
+    asked = LoraSpec(lora.rank, lora.alpha, in_order(lora.targets))
+    if not lora.path:
+        return asked if lora.rank else None, None
+    adapter = find_adapter("lora.path", lora.path)
+    for key, value in vars(adapter.spec).items():
+        if config.is_set(f"lora.{key}") and getattr(asked, key) != value:
+            words = " ".join(map(str, entries(value)))
+            raise UserError(f"lora.{key} differs from that of the adapter at lora.path. Give --lora.{key} {words}.")
+    return adapter.spec, adapter
+
+
+def _check_covers(adapter: Adapter, model_config: Architecture, path: str) -> None:
+    """Refuse to go on from an adapter that does not fit, or that leaves out some layers."""
+    shapes = parameter_shapes(model_config)
+    adapter.check_fits(shapes, path)
+    if missing := [name for name in filter(is_adapter, shapes) if name not in adapter.tensors]:
+        raise UserError(
+            f"lora.path: the adapter lacks {missing[0]}. Training needs the same target_modules in every layer, with "
+            "no layers_to_transform. To train new adapters on top of it, give it as model.path, and set lora.rank."
+        )
+
+
+def _model_config_as(
+    role: Role, stored: Architecture, config: Config, lora: LoraSpec | None, name: str
+) -> Architecture:
     scalar = role in ("critic", "reward_model") or config.method.head == "scalar"
     if not scalar:
         _require_language_model(stored, name)
-    return replace(stored, scalar=scalar)
+    return with_adapters(replace(stored, scalar=scalar), role, config, lora)
+
+
+def with_adapters(model_config: Architecture, role: Role, config: Config, lora: LoraSpec | None) -> Architecture:
+    """Give the run's adapters to a model that learns, and to a reference that is the starting policy."""
+    return replace(model_config, lora=lora if role in UPDATE_PHASES or shares_policys_base(config, role) else None)
 
 
 def _require_score(head: ScalarHead | None, name: str) -> None:

@@ -1,10 +1,10 @@
 """One decoder for all the families, over packed tokens with no padding.
 
-It takes its attention as an argument, so training, prefill and decoding share this forward pass. Sharding, compiling
-and fusing are applied from outside. Parameters keep Hugging Face's names, which are also the checkpoints' keys.
+It takes its attention as an argument, so training, prefill and decoding share this forward pass. Sharding, compiling,
+LoRA and fusing are applied from outside. Parameters keep Hugging Face's names, which are also the checkpoints' keys.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from minirl.model.architecture import Architecture, LayerSpec
 from minirl.model.attention import Attention
 from minirl.model.head import Softmax, token_logprobs
+from minirl.model.lora import add_adapters, is_adapter
 from minirl.model.rope import Rotation, rotate
 
 
@@ -130,4 +131,20 @@ def new_scalar_head(hidden_size: int, seed: int) -> Tensor:
 def on_meta(model_config: Architecture) -> LanguageModel | ScalarModel:
     """Return a model that has shapes and no memory."""
     with torch.device("meta"):
-        return (ScalarModel if model_config.scalar else LanguageModel)(model_config)
+        model = (ScalarModel if model_config.scalar else LanguageModel)(model_config)
+        if model_config.lora:
+            add_adapters(model, model_config.lora)
+    return model
+
+
+def layer_matrices(model: LanguageModel | ScalarModel) -> dict[str, Tensor]:
+    """Return the weights of the layers' linear maps, without any adapters."""
+    weights = model.model.layers.named_parameters(prefix="model.layers")
+    return {name: weight for name, weight in weights if weight.ndim == 2 and not is_adapter(name)}
+
+
+def set_parameters(model: nn.Module, parameters: Mapping[str, nn.Parameter | None]) -> None:
+    """Make the model use these very parameters, by name."""
+    for name, parameter in parameters.items():
+        module, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(module), attribute, parameter)

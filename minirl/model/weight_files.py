@@ -6,7 +6,7 @@ may also be a checkpoint, whose index then stands for one file with its policy's
 
 import contextlib
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,15 +62,29 @@ def has_weights(folder: Path) -> bool:
 
 def stored_tensors(folder: Path) -> list[StoredTensor]:
     """Return what the files say that they hold, with a value head's file last. No weight is read."""
+    paths = filter(None, [*weight_files(folder), first_existing(folder, VALUE_HEAD_FILES)])
+    return [stored for path in paths for stored in tensors_in(path)]
+
+
+def tensors_in(path: Path) -> list[StoredTensor]:
     found = []
-    for path in filter(None, [*weight_files(folder), _first_existing(folder, VALUE_HEAD_FILES)]):
-        with open_tensors(path) as tensors:
-            for name, tensor in tensors.items():
-                if isinstance(tensor, Tensor):
-                    found.append(StoredTensor(path, name, list(tensor.shape), str(tensor.dtype)))
-                else:
-                    found.append(StoredTensor(path, name, tensor.get_shape(), tensor.get_dtype()))
+    with open_tensors(path) as tensors:
+        for name, tensor in tensors.items():
+            if isinstance(tensor, Tensor):
+                found.append(StoredTensor(path, name, list(tensor.shape), str(tensor.dtype)))
+            else:
+                found.append(StoredTensor(path, name, tensor.get_shape(), tensor.get_dtype()))
     return found
+
+
+def first_rows(tensors: Sequence[StoredTensor]) -> bytes:
+    """Return the first row of each tensor, in fp32. Any training changes some of them."""
+    rows: dict[tuple[Path, str], bytes] = {}
+    for path in {stored.path for stored in tensors}:
+        with open_tensors(path) as opened:
+            names = [stored.name for stored in tensors if stored.path == path]
+            rows |= {(path, name): opened[name][:1].float().numpy().tobytes() for name in names}
+    return b"".join(rows[stored.path, stored.name] for stored in tensors)
 
 
 @contextlib.contextmanager
@@ -111,8 +125,8 @@ def _entry_file(folder: Path) -> Path | None:
     config = folder / "config.json"
     if config.exists() and (named := read_json(config).get(NAMED_FILE_KEY)):
         return folder / str(named)
-    return _first_existing(folder, _LOCAL_ENTRY_FILES)
+    return first_existing(folder, _LOCAL_ENTRY_FILES)
 
 
-def _first_existing(folder: Path, names: tuple[str, ...]) -> Path | None:
+def first_existing(folder: Path, names: tuple[str, ...]) -> Path | None:
     return next((folder / name for name in names if (folder / name).exists()), None)

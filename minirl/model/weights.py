@@ -5,6 +5,7 @@
 
 import re
 import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -12,11 +13,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from minirl.model.adapter import MERGE_ADVICE, Adapter
 from minirl.model.architecture import Architecture
 from minirl.model.transformer import on_meta
-from minirl.model.weight_files import StoredTensor, has_weights, open_tensors, stored_tensors
+from minirl.model.weight_files import StoredTensor, first_rows, has_weights, stored_tensors
 from minirl.utils.errors import UserError
-from minirl.utils.files import read_json
 
 ScalarHead = Literal["sequence_classifier", "token_classifier", "value_head"]
 
@@ -28,20 +29,23 @@ _RENAMES = (
     (r"^v_head\.summary\.", "v_head."),
 )
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-HEADS = (_LM_HEAD, "score.weight", "score.bias", "v_head.weight", "v_head.bias")
-ADAPTER_FILES = ("adapter_config.json", "lora_adapter/adapter_config.json")  # PEFT's, and where verl's merger puts it
-_MERGE_ADVICE = "Merge it first, with PEFT's merge_and_unload or llamafactory-cli export, and give the merged folder."
+_SCALAR_HEADS = ("score.weight", "score.bias", "v_head.weight", "v_head.bias")
+HEADS = (_LM_HEAD, *_SCALAR_HEADS)
 _COMPARED_ELEMENTS = 2**24  # at a time
 
 
 class Weights:
     """The tensors for one model, checked against the `stated` architecture, which is that of `config.json`.
 
-    With `scalar`, the model gives one number. A head that the model does not use is left out.
+    With `scalar`, the model gives one number. A head that the model does not use is left out. Any `adapters` are merged
+    into a weight as it is read.
     """
 
-    def __init__(self, folder: Path, stated: Architecture, scalar: bool = False) -> None:
-        tensors = _by_our_names(folder)
+    def __init__(
+        self, folder: Path, stated: Architecture, scalar: bool = False, adapters: Sequence[Adapter] = ()
+    ) -> None:
+        self._folder, self._adapters = folder, adapters
+        tensors = _by_our_names(folder, adapters)
         self.scalar_head = _scalar_head(tensors, stated)
         if stated.tie_word_embeddings and _EMBEDDING not in tensors and _LM_HEAD in tensors:
             tensors[_EMBEDDING] = tensors.pop(_LM_HEAD)  # a shared matrix may be stored under either name
@@ -61,40 +65,48 @@ class Weights:
         # Checkpoints hold fingerprints, so these must stay: what `config.json` states, and any scalar head.
         hashed = parameter_shapes(stated).keys() | (expected.keys() - {_LM_HEAD})
         self._hashed = {name: tensors[name] for name in sorted(hashed & tensors.keys())}
+        for number, adapter in enumerate(adapters):
+            self.check_is_base_of(adapter, number)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def fingerprint(self) -> int:
         """Return a hash of each tensor's first row, which any training changes."""
-        rows: dict[str, bytes] = {}
-        for path in {stored.path for stored in self._hashed.values()}:
-            with open_tensors(path) as tensors:
-                for name, stored in self._hashed.items():
-                    if stored.path == path:
-                        rows[name] = tensors[stored.name][:1].float().numpy().tobytes()
-        return zlib.crc32(b"".join(rows[name] for name in self._hashed))
+        return _fingerprint(self._hashed, self._adapters)
+
+    def base_fingerprint(self, adapters: int | None = None) -> int:
+        """Return the fingerprint without the head, and with only the first so many `adapters` if that is given."""
+        decoder = {name: stored for name, stored in self._hashed.items() if name not in HEADS}
+        return _fingerprint(decoder, self._adapters[:adapters])
+
+    def check_is_base_of(self, adapter: Adapter, adapters: int | None = None) -> None:
+        """Refuse an adapter that cannot go on these weights, or that minirl is known to have trained on others."""
+        adapter.check_fits(parameter_shapes(self.model_config), str(self._folder))
+        if adapter.base_fingerprint not in (None, self.base_fingerprint(adapters)):
+            raise UserError(
+                f"The adapter in {adapter.folder} was trained on {adapter.base}, and the weights in {self._folder} are "
+                "not the ones that it had there. Use a copy of those."
+            )
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Return these rows of a tensor. No others are read from the disk."""
-        return self._tensors[name].read(rows)
+        weight = self._tensors[name].read(rows)
+        for adapter in self._adapters:
+            weight = adapter.merge(weight, name, rows)
+        return weight
 
 
-def find_scalar_head(folder: Path, stated: Architecture) -> ScalarHead | None:
-    """Return the kind of head that gives a score in the folder's weights, if they have one."""
-    return _scalar_head(_by_our_names(folder), stated)
+def _fingerprint(tensors: Mapping[str, StoredTensor], adapters: Sequence[Adapter]) -> int:
+    fingerprint = zlib.crc32(first_rows(list(tensors.values())))
+    for adapter in adapters:
+        fingerprint = adapter.fingerprint(under=fingerprint)
+    return fingerprint
 
 
-def refuse_adapter(folder: Path, name: str) -> None:
-    """Raise `UserError` if the folder has an adapter, since its other weights lack what the adapter has learned."""
-    for file in ADAPTER_FILES:
-        if not (folder / file).exists():
-            continue
-        if (folder / "config.json").exists():
-            remedy = f"To go without the adapter, move {file} out of {folder}."
-        else:
-            remedy = f"Its base model is {read_json(folder / file).get('base_model_name_or_path') or 'not named'}."
-        raise UserError(f"{name} holds an adapter ({file}), and LoRA is not supported. {_MERGE_ADVICE} {remedy}")
+def find_scalar_head(folder: Path, stated: Architecture, adapters: Sequence[Adapter] = ()) -> ScalarHead | None:
+    """Return the kind of head that gives a score in the folder's weights or the adapters, if they have one."""
+    return _scalar_head(_by_our_names(folder, adapters), stated)
 
 
 def refuse_verl_shards(folder: Path, name: str) -> None:
@@ -107,16 +119,19 @@ def refuse_verl_shards(folder: Path, name: str) -> None:
             )
 
 
-def _by_our_names(folder: Path) -> dict[str, StoredTensor]:
+def _by_our_names(folder: Path, adapters: Sequence[Adapter]) -> dict[str, StoredTensor]:
     tensors = {}
     for stored in stored_tensors(folder):
         name = stored.name
         if re.search(r"\.(lora_\w+|base_layer)\.", name):
-            raise UserError(f"{stored.path} holds an adapter ({name}), and LoRA is not supported. {_MERGE_ADVICE}")
+            raise UserError(f"{stored.path} holds an adapter among the base's weights ({name}). {MERGE_ADVICE}")
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         if not name.endswith("rotary_emb.inv_freq"):  # older checkpoints store what can be worked out
             tensors[name] = stored
+    for adapter in adapters:
+        if head := {name: stored for name, stored in adapter.tensors.items() if name in HEADS}:
+            tensors = {name: stored for name, stored in tensors.items() if name not in _SCALAR_HEADS} | head
     return tensors
 
 

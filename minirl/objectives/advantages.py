@@ -114,6 +114,7 @@ class AdvantageInputs:
     """All that an estimator can go by. A model gives a value for each sampled token, or None if the run lacks it."""
 
     episodes: Episodes
+    """Their `logprobs` are the sampler's, or the trainer's in place of those of an 8-bit sampler."""
     rewards: Tensor
     """[B]: from `final_rewards`."""
     ref_logprobs: Ragged | None = None
@@ -128,7 +129,7 @@ Estimator = Callable[[AdvantageInputs, LossConfig], Estimate]
 def total_rewards(inputs: AdvantageInputs, config: LossConfig) -> Tensor:
     """Return each episode's reward [B], with the KL terms of all its tokens if those are in the reward."""
     rewards = inputs.rewards
-    if not _has_kl_penalty(config):
+    if not config.has_kl_penalty:
         return rewards
     return rewards + rewards.new_tensor([_kl_rewards(inputs, row, config).sum() for row in range(len(rewards))])
 
@@ -202,14 +203,10 @@ def _gae_of_episodes(inputs: AdvantageInputs, values: Ragged, gae_lambda: float,
     return advantages
 
 
-def _has_kl_penalty(config: LossConfig) -> bool:
-    return config.kl_coef > 0 and config.kl_in == "reward"
-
-
 def _kl_rewards(inputs: AdvantageInputs, row: int, config: LossConfig) -> np.ndarray:
     """Return -kl_coef (l_sampler - l_ref) for an episode's sampled tokens, or zeros if rewards have no KL term."""
     logprobs = inputs.episodes.logprobs[row]
-    if not _has_kl_penalty(config):
+    if not config.has_kl_penalty:
         return np.zeros(len(logprobs))
     assert inputs.ref_logprobs is not None
     return -config.kl_coef * np.subtract(logprobs, inputs.ref_logprobs[row], dtype=np.float64)
@@ -218,7 +215,7 @@ def _kl_rewards(inputs: AdvantageInputs, row: int, config: LossConfig) -> np.nda
 def advantage_metrics(inputs: AdvantageInputs, returns: Ragged | None, config: LossConfig) -> dict[str, float | None]:
     """Return how far the policy is from the other models. With no episodes there is nothing to measure."""
     metrics: dict[str, float | None] = {}
-    if inputs.ref_logprobs and _has_kl_penalty(config):
+    if inputs.ref_logprobs and config.has_kl_penalty:
         metrics["kl"] = mean_kl(inputs.episodes.logprobs, inputs.ref_logprobs)
     if inputs.teacher_logprobs:
         metrics["teacher_kl"] = mean_kl(inputs.episodes.logprobs, inputs.teacher_logprobs)

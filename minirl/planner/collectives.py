@@ -32,7 +32,7 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
 
     def for_units(role: Role, phase: str, kind: str, itemsize: float, repeats: bool = False) -> list[Collective]:
         """Return a collective for each of FSDP2's units: once in the phase, or if it `repeats`, in each micro-batch."""
-        sizes = setup.sizes[role]
+        sizes = setup.sizes[role].sharded if kind == "all-gather" else setup.sizes[role].trainable
         units = [("root", sizes.root, 1), *(("layer", size, count) for size, count in sizes.layers.items())]
         return [Collective(phase, kind, unit, count, repeats, round(size * itemsize)) for unit, size, count in units]
 
@@ -50,7 +50,7 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
     if "reward_model" in setup.model_configs:
         rows.append(Collective("reward_model", "meeting", "errors, then its tokens", 2))
     for role in setup.model_configs:
-        if role != "policy" or not setup.samples or setup.config.optim.updates_per_step > 1:
+        if role != "policy" or not setup.samples or setup.scores_the_policy:
             rows.append(Collective(role, "meeting", "stop flag", per_micro_batch=True))
             rows += all_gathers(role, role, uses=1)
             rows.append(Collective(role, "meeting", "outputs"))
@@ -73,16 +73,18 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
 
 def everything(setup: Setup, plan: Plan, export_dtype: torch.dtype) -> list[Collective]:
     """Return the collectives of a step, and then those of saving and of the export."""
-    gathered = Counter(size * export_dtype.itemsize for size in setup.sizes["policy"].tensors.values())
-    weights = meta_model(setup.model_configs["policy"]).named_parameters()
-    files = divide_into_files({name: weight.numel() * export_dtype.itemsize for name, weight in weights})
+    policy = setup.model_configs["policy"]
+    itemsize = 4 if policy.lora else export_dtype.itemsize
+    gathered = Counter(size * itemsize for size in setup.sizes["policy"].trainable_tensors)
+    weights = meta_model(policy).named_parameters()
+    files = {} if policy.lora else divide_into_files({name: weight.numel() * itemsize for name, weight in weights})
     rows = [
         Collective("save", "meeting", "the end of the save before"),
         Collective("background", "meeting", "errors, twice; checksums; the end", 4),
         Collective("background", "gather", "plans, then results", 2),
         Collective("background", "scatter", "plans"),
         Collective("background", "broadcast", "metadata"),
-        Collective("export", "meeting", "around each file", len(files) + 2),
+        Collective("export", "meeting", "around the adapter" if policy.lora else "around each file", len(files) + 2),
         *(Collective("export", "all-gather", "tensor", count, bytes=size) for size, count in gathered.items()),
         Collective("finish", "meeting", "errors in the upload"),
     ]
@@ -90,11 +92,11 @@ def everything(setup: Setup, plan: Plan, export_dtype: torch.dtype) -> list[Coll
 
 
 def _issued(setup: Setup, rows: list[Collective]) -> list[Collective]:
-    """Leave out the collectives that are skipped in a group of one rank."""
+    """Leave out the collectives that are skipped in a group of one rank, or for a unit with no such parameters."""
     world, shards = setup.machine.world_size, setup.shards
     members = {"all-gather": shards, "reduce-scatter": shards, "all-reduce": world // shards}
     members |= {"meeting": world, "byte-gather": world, "byte-broadcast": world}
-    return [row for row in rows if members.get(row.kind) != 1]
+    return [row for row in rows if members.get(row.kind) != 1 and row.bytes != 0]
 
 
 _LEGEND = """\

@@ -12,13 +12,14 @@ from minirl.engine.packing import KEYS_PER_TOKEN
 from minirl.model.architecture import Architecture, LayerSpec
 from minirl.model.folder import FILE_BYTES
 from minirl.model.head import chunk_tokens
+from minirl.model.int8 import CHUNK_ELEMENTS as INT8_CHUNK_ELEMENTS
 from minirl.planner.plan import Plan, Setup
 from minirl.rollout.evaluation import ROUND_TOKENS
 from minirl.sampler.sampling import TILE
 from minirl.utils.memory import GIB
 
 ITEMS = (
-    *("weights", "gradients", "optimizer", "reference", "critic", "reward_model", "teacher"),
+    *("base", "weights", "gradients", "optimizer", "reference", "critic", "reward_model", "teacher"),
     *("sampler", "kv_pool", "activations", "buffers", "slack"),
 )
 _SLACK_SHARE, _SLACK_BYTES = 0.02, 0.2 * GIB  # for gaps between tensors, small ones, and cuBLAS
@@ -56,6 +57,8 @@ def footprint(setup: Setup, plan: Plan) -> Footprint:
     for role in setup.model_configs:
         if role not in UPDATE_PHASES:  # a reward model runs between rounds of sampling, and a teacher in evaluation
             phases[role] = [idle_sampler if role == "reference" else sampler, memory.scoring(role)]
+    if setup.config.rescores_samples and "teacher" in setup.model_configs:  # in an evaluation too
+        phases["policy"] = [sampler, memory.scoring("policy", in_evaluation=True)]
     for role in setup.learners:  # their passes with no gradient count here too
         phases[UPDATE_PHASES[role]] = [idle_sampler, max(memory.update(role), memory.scoring(role), key=_total)]
     resident = memory.resident()
@@ -68,7 +71,7 @@ def sampling_peak(setup: Setup, plan: Plan) -> float:
     phases = [_add(memory.sampler(), memory.rollout(), {"buffers": memory.decoding()})]
     for role in setup.model_configs:
         if role != "policy":
-            weights: Bytes = {role: setup.sizes[role].total * plan.torch_dtype.itemsize}
+            weights: Bytes = {role: setup.sizes[role].sharded.total * plan.torch_dtype.itemsize}
             phases.append(_add(weights, phases[0] if plan.sampler_memory == "keep" else memory.rollout()))
     return max(_total(_with_slack(phase)) for phase in phases)
 
@@ -113,13 +116,18 @@ class _Memory:
         setup, plan = self._setup, self._plan
         parts: list[Bytes] = []
         for role, sizes in setup.sizes.items():
+            if setup.runs_on_the_policy(role):
+                parts.append({role: sizes.trainable.total * self._itemsize})
+                continue
             if plan.gather == "block" and setup.shards > 1:  # the all-gather's stream
-                parts.append({"buffers": sizes.largest_layer * self._itemsize * (3 + 1 / setup.shards)})
+                parts.append({"buffers": sizes.sharded.largest_layer * self._itemsize * (3 + 1 / setup.shards)})
             if role not in UPDATE_PHASES:
                 parts.append({role: self._weights(role) if plan.frozen_models == "card" else 0})
                 continue
             parts.append({"weights" if role == "policy" else role: self._weights(role)})
-            parts.append({"buffers": max(sizes.root, sizes.largest_layer) * 4 / setup.shards})  # the reduce-scatter's
+            parts.append({"base" if role == "policy" else role: self._base(role)})
+            largest_unit = max(sizes.trainable.root, sizes.trainable.largest_layer)
+            parts.append({"buffers": largest_unit * 4 / setup.shards})  # the reduce-scatter's
             if setup.shards < setup.machine.world_size:  # there, gradients wait for the one all-reduce across nodes
                 parts.append({"gradients": self._gradients(role)})
             on_gpu = plan.optimizer_state == "card"
@@ -129,10 +137,13 @@ class _Memory:
         return _add(*parts)
 
     def sampler(self) -> Bytes:
-        return {
-            "sampler": self._setup.sizes["policy"].unpadded * self._itemsize,
-            "kv_pool": self._plan.kv_pool_tokens * self._policy.kv_elements * self._itemsize,
-        }
+        setup, sizes = self._setup, self._setup.sizes["policy"]
+        weights = setup.sampler_bytes(self._itemsize)
+        if setup.sampler_shares_base:
+            weights -= sizes.whole_base * self._itemsize
+        if self._policy.lora:  # with the zeros beside the fused adapters' diagonal
+            weights += sizes.trainable.total * self._itemsize
+        return {"sampler": weights, "kv_pool": self._plan.kv_pool_tokens * self._policy.kv_elements * self._itemsize}
 
     def decoding(self) -> float:
         setup, vocab_size = self._setup, self._policy.vocab_size
@@ -143,11 +154,12 @@ class _Memory:
             4 * layer.intermediate_size + gathered_keys * 2 * layer.attention.kv_size
             for layer in self._policy.distinct_layers
         )
-        return self._plan.decode_batch * (logits + top_k + layer_elements * self._itemsize)
+        widening = self._int8_chunk() if not self._compiled else 0  # the plain product does so in fp32
+        return self._plan.decode_batch * (logits + top_k + layer_elements * self._itemsize) + widening
 
     def rollout(self) -> Bytes:
-        """Count the largest of a prefill, a move within the KV cache, and the sampler's refresh or the export."""
-        setup, plan, sizes = self._setup, self._plan, self._setup.sizes["policy"]
+        """Count the largest of a prefill, a move within the KV cache, the sampler's refresh, and fusing a layer."""
+        setup, plan, sizes = self._setup, self._plan, self._setup.sizes["policy"].sharded
         longest, group_size = setup.longest_sampled, max(setup.config.rollout.group_size, setup.eval_rollout.group_size)
         tokens = min(max(plan.micro_batch_tokens, longest), plan.decode_batch * longest)
         gathered_keys = min(tokens * group_size, plan.decode_batch * longest)
@@ -158,7 +170,8 @@ class _Memory:
         peaks: list[Bytes] = [
             {"activations": prefill * self._itemsize},
             {"buffers": self._cache_tensor() + 16 * plan.kv_pool_tokens},
-            {"buffers": (2 * sizes.root + 3 * sizes.largest_layer) * self._itemsize},
+            {"buffers": (2 * sizes.root + 3 * sizes.largest_layer) * self._itemsize + self._int8_chunk()},
+            {"buffers": max(layer.matrix_elements for layer in self._policy.distinct_layers) * self._itemsize},
         ]
         return max(peaks, key=_total)
 
@@ -166,18 +179,18 @@ class _Memory:
         """Count the gaps in what an update has freed that are too small for a released KV cache's tensors."""
         return {"slack": _GAPS * self._cache_tensor() if self._plan.sampler_memory == "release" else 0}
 
-    def scoring(self, role: Role) -> Bytes:
+    def scoring(self, role: Role, in_evaluation: bool = False) -> Bytes:
         model_config, plan = self._setup.model_configs[role], self._plan
         indivisible = self._setup.indivisible
-        if role != "policy":  # whose only part in an evaluation is to sample
+        if role != "policy" or in_evaluation:  # the policy's usual part there is only to sample
             indivisible = max(indivisible, self._setup.longest_for(role))
         # A reward model has a tokenizer of its own, which may need more tokens for the same text.
         tokens = max(plan.scoring_tokens, indivisible * (2 if role == "reward_model" else 1))
         hidden = tokens * model_config.hidden_size * self._itemsize
         in_a_layer = 4 * hidden + (2 if self._compiled else 4) * self._mlp_tensor(model_config, tokens)
         in_the_head = 3 * hidden + self._logits(model_config, tokens) * (4 if self._compiled else 16)
-        gathering_the_root = self._setup.sizes[role].root * self._itemsize
-        is_offloaded = role not in UPDATE_PHASES and plan.frozen_models == "host"
+        gathering_the_root = self._setup.sizes[role].sharded.root * self._itemsize
+        is_offloaded = role in self._setup.frozen_models and plan.frozen_models == "host"
         return {
             role: self._weights(role) if is_offloaded else 0,
             "activations": max(in_a_layer, in_the_head, gathering_the_root),
@@ -187,14 +200,16 @@ class _Memory:
     def update(self, role: Role) -> Bytes:
         """Count the largest of four peaks: the backward pass in the head, in a layer and at its end, and Adam."""
         setup, plan, itemsize = self._setup, self._plan, self._itemsize
-        model_config, sizes = setup.model_configs[role], setup.sizes[role]
+        model_config, trainable = setup.model_configs[role], setup.sizes[role].trainable
         tokens = min(max(plan.micro_batch_tokens, setup.indivisible), self._update_tokens())
         hidden = tokens * model_config.hidden_size * itemsize
         by_spec = {layer: tokens * self._saved_elements(layer) * itemsize for layer in model_config.distinct_layers}
         saved = [by_spec[layer] for layer in model_config.layers]
         checkpointed, kept = saved[: plan.activation_checkpointing], sum(saved[plan.activation_checkpointing :])
         inputs = (len(checkpointed) + 3) * hidden
-        head_elements = 0 if model_config.scalar else model_config.vocab_size * model_config.hidden_size
+        head_elements = (
+            0 if model_config.scalar or model_config.lora else model_config.vocab_size * model_config.hidden_size
+        )
         logits = self._logits(model_config, tokens) * (4 + itemsize if self._compiled else 24)
         peaks: list[Bytes] = [
             {
@@ -203,23 +218,23 @@ class _Memory:
             },
             {  # a checkpointed layer is recomputed once the later ones have freed what they kept
                 "activations": inputs + max([kept, *checkpointed]) + 2 * self._mlp_tensor(model_config, tokens),
-                "buffers": head_elements * itemsize + sizes.largest_layer * (itemsize + 8),
+                "buffers": head_elements * itemsize + trainable.largest_layer * (itemsize + 8),
             },
-            {"buffers": sizes.root * (itemsize + 4) + sizes.largest_layer * 4},
+            {"buffers": trainable.root * (itemsize + 4) + trainable.largest_layer * 4},
             {"buffers": self._adam_chunk(role)},
         ]
-        unreduced = sizes.trainable * 4 if plan.reduce == "update" else 0
+        unreduced = trainable.total * 4 if plan.reduce == "update" else 0
         throughout = {"gradients": self._gradients(role) + unreduced, "buffers": self._gathered(role)}
         return _add(throughout, max(peaks, key=_total))
 
     def host(self) -> Bytes:
         setup, plan = self._setup, self._plan
         moments = sum(map(self._moments, setup.learners))
-        frozen = sum(self._weights(role) for role in setup.model_configs if role not in UPDATE_PHASES)
+        frozen = sum(map(self._weights, setup.frozen_models))
         staged = 0.0  # a checkpoint is copied to the host, and written from there
         if setup.config.run.keep_checkpoints:
             staged = sum(map(self._weights, setup.learners)) + (moments if plan.optimizer_state == "card" else 0)
-        exported = min(FILE_BYTES, setup.sizes["policy"].total * 4) / setup.machine.ranks_per_node  # by one rank, last
+        exported = min(FILE_BYTES, setup.sizes["policy"].unpadded * 4) / setup.machine.ranks_per_node  # by one rank
         return {
             "optimizer": moments if plan.optimizer_state == "host" else 0,
             "frozen models": frozen if plan.frozen_models == "host" else 0,
@@ -229,21 +244,35 @@ class _Memory:
         }
 
     def _weights(self, role: Role) -> float:
-        return self._setup.sizes[role].total * (4 if role in UPDATE_PHASES else self._itemsize) / self._setup.shards
+        """Count the shards that learn, or all those of a frozen model."""
+        if role in UPDATE_PHASES:
+            return self._gradients(role)
+        return self._setup.sizes[role].sharded.total * self._itemsize / self._setup.shards
+
+    def _base(self, role: Role) -> float:
+        """Count the frozen part of a model that learns by LoRA."""
+        setup, sizes = self._setup, self._setup.sizes[role]
+        whole = 0 if setup.has_policys_whole_base(role) else sizes.whole_base
+        return (whole + (sizes.sharded.total - sizes.trainable.total) / setup.shards) * self._itemsize
 
     def _gradients(self, role: Role) -> float:
-        return self._setup.sizes[role].trainable * 4 / self._setup.shards
+        return self._setup.sizes[role].trainable.total * 4 / self._setup.shards
+
+    def _int8_chunk(self) -> float:
+        """Count the part of a matrix that is in fp32 at a time, on its way to 8 bits or back."""
+        is_int8 = self._setup.config.rollout.weights == "int8"
+        return 12 * min(INT8_CHUNK_ELEMENTS, self._setup.sizes["policy"].matrices) if is_int8 else 0
 
     def _moments(self, role: Role) -> float:
         return self._gradients(role) * (2 if self._setup.config.optim.state == "float32" else 0.505)  # with the scales
 
     def _adam_chunk(self, role: Role) -> float:
         """Count what Adam works on at a time, unless its moments are in fp32 on the GPU already."""
-        elements = min(CHUNK_ELEMENTS, self._setup.sizes[role].root)
+        elements = min(CHUNK_ELEMENTS, self._setup.sizes[role].trainable.total)
         return elements * (28 if self._setup.config.optim.state == "8bit" else 8)
 
     def _gathered(self, role: Role) -> float:
-        sizes = self._setup.sizes[role]
+        sizes = self._setup.sizes[role].sharded
         return (sizes.total if self._plan.gather == "update" else sizes.root + 2 * sizes.largest_layer) * self._itemsize
 
     def _cache_tensor(self) -> float:
@@ -266,6 +295,8 @@ class _Memory:
         shares_prompts = setup.samples or setup.config.method.rows == "pairs"
         keys_per_token = min(KEYS_PER_TOKEN, setup.config.rollout.group_size) if shares_prompts else 1
         elements = 4 * layer.hidden_size + 2 * attention.q_size + 3 * layer.intermediate_size
+        if lora := self._policy.lora:
+            elements += lora.rank * len(lora.targets)
         if attention.qk_norm:
             elements += attention.q_size + attention.kv_size
         if self._compiled:

@@ -9,13 +9,14 @@ from typing import Self
 
 import torch
 
-from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.algorithms import UPDATE_PHASES, Role, shares_policys_base
 from minirl.config import Config, Dtype, Gather, Kernels, Place, Reduce, RolloutConfig, Sharding, Tenure
 from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import ParallelConfig
 from minirl.model.architecture import Architecture
 from minirl.model.compiling import portable_kernels, require_c_compiler
-from minirl.model.transformer import on_meta
+from minirl.model.int8 import stored_bytes
+from minirl.model.transformer import layer_matrices, on_meta
 from minirl.sampler.scheduler import Capacity
 from minirl.utils.memory import GIB, host_bytes
 
@@ -193,6 +194,11 @@ class Setup:
         return math.ceil(rollout.prompts_per_step * rollout.group_size / world_size)
 
     @property
+    def scores_the_policy(self) -> bool:
+        """Whether an RL step has a pass of the policy with no gradient."""
+        return self.config.optim.updates_per_step > 1 or self.config.rescores_samples
+
+    @property
     def learners(self) -> list[Role]:
         return [role for role in self.model_configs if role in UPDATE_PHASES]
 
@@ -208,44 +214,102 @@ class Setup:
             free -= _KERNEL_BYTES + (_NCCL_BYTES if self.machine.world_size > 1 else 0)
         return min(max(free, 0), self.config.system.memory_limit_gib * GIB or math.inf)
 
+    @property
+    def sampler_shares_base(self) -> bool:
+        """Whether the sampler runs on the trainer's own frozen base, so that only adapters cross between ranks."""
+        return self.samples and bool(self.model_configs["policy"].lora) and self.config.rollout.weights == "exact"
+
+    def sampler_bytes(self, itemsize: int) -> int:
+        """Return the size of the weights that the sampler runs on, be they its own or shared."""
+        sizes = self.sizes["policy"]
+        if self.config.rollout.weights == "int8":
+            return (sizes.unpadded - sizes.matrices) * itemsize + sizes.int8_bytes
+        return sizes.unpadded * itemsize
+
+    def has_whole_base(self, role: Role) -> bool:
+        """Return whether a model's frozen base is whole on each rank, for the sampler or as the only shard."""
+        is_the_samplers = self.sampler_shares_base and (role == "policy" or shares_policys_base(self.config, role))
+        return bool(self.model_configs[role].lora) and (is_the_samplers or self.shards == 1)
+
+    def has_policys_whole_base(self, role: Role) -> bool:
+        return self.has_whole_base(role) and shares_policys_base(self.config, role)
+
+    def runs_on_the_policy(self, role: Role) -> bool:
+        """Return whether this is a LoRA run's reference, which is the policy's own model with other adapters."""
+        return role == "reference" and role in self.model_configs and shares_policys_base(self.config, role)
+
+    @property
+    def frozen_models(self) -> list[Role]:
+        """The models that do not learn, and have weights of their own."""
+        return [role for role in self.model_configs if role not in UPDATE_PHASES and not self.runs_on_the_policy(role)]
+
     @functools.cached_property
     def sizes(self) -> dict[Role, "Sizes"]:
-        return {role: _sizes(model_config, self.shards) for role, model_config in self.model_configs.items()}
+        return {
+            role: _sizes(model_config, self.shards, self.has_whole_base(role))
+            for role, model_config in self.model_configs.items()
+        }
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """A model's numbers of parameters. They include the rows that pad each tensor until the shards divide it."""
+class Units:
+    """The numbers of parameters in FSDP2's units, with the rows that pad each tensor until the shards divide it."""
 
-    tensors: dict[str, int]
-    total: int
-    trainable: int
     root: int
     """The embeddings, the last norm and the head."""
     layers: Counter[int]
     """How many layers have each size."""
-    unpadded: int
+
+    @functools.cached_property
+    def total(self) -> int:
+        return self.root + sum(size * count for size, count in self.layers.items())
 
     @property
     def largest_layer(self) -> int:
         return max(self.layers)
 
 
-@functools.cache
-def _sizes(model_config: Architecture, shards: int) -> Sizes:
-    def padded(*weights: torch.Tensor) -> int:
-        return sum(math.ceil(len(weight) / shards) * shards * weight.shape[1:].numel() for weight in weights)
+@dataclass(frozen=True)
+class Sizes:
+    """A model's numbers of parameters."""
 
+    sharded: Units
+    """Those that are gathered. That is all, but for a LoRA model's whole base."""
+    trainable: Units
+    """Those that have gradients, if the model learns."""
+    trainable_tensors: list[int]
+    whole_base: int
+    unpadded: int
+    """All of the model's."""
+    matrices: int
+    """Those of the layers' linear maps, which an 8-bit sampler quantises."""
+    int8_bytes: int
+    """What those then take."""
+
+
+@functools.cache
+def _sizes(model_config: Architecture, shards: int, has_whole_base: bool) -> Sizes:
     model = meta_model(model_config)
-    layers = [padded(*layer.parameters()) for layer in model.model.layers]
-    tensors = {name: padded(weight) for name, weight in model.named_parameters()}
+
+    def padded(weight: torch.Tensor) -> int:
+        return math.ceil(len(weight) / shards) * shards * weight.shape[1:].numel()
+
+    def units(only_trainable: bool) -> Units:
+        def size(module: torch.nn.Module) -> int:
+            return sum(padded(weight) for weight in module.parameters() if weight.requires_grad or not only_trainable)
+
+        layers = list(map(size, model.model.layers))
+        return Units(size(model) - sum(layers), Counter(layers))
+
+    weights, matrices = list(model.parameters()), layer_matrices(model).values()
     return Sizes(
-        tensors=tensors,
-        total=sum(tensors.values()),
-        trainable=padded(*(weight for weight in model.parameters() if weight.requires_grad)),
-        root=sum(tensors.values()) - sum(layers),
-        layers=Counter(layers),
-        unpadded=sum(weight.numel() for weight in model.parameters()),
+        sharded=units(only_trainable=has_whole_base),
+        trainable=units(only_trainable=True),
+        trainable_tensors=[padded(weight) for weight in weights if weight.requires_grad],
+        whole_base=sum(weight.numel() for weight in weights if has_whole_base and not weight.requires_grad),
+        unpadded=sum(weight.numel() for weight in weights),
+        matrices=sum(matrix.numel() for matrix in matrices),
+        int8_bytes=sum(stored_bytes(*matrix.shape) for matrix in matrices),
     )
 
 

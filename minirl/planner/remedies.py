@@ -6,10 +6,12 @@ from dataclasses import fields, replace
 from typing import Any
 
 from minirl.config import override
+from minirl.model.sources import find_lora, with_adapters
 from minirl.planner.plan import Plan, Setup
 from minirl.planner.search import fits, leanest_plan
 
 _MAX_WORLD_SIZE = 1024
+_LORA_RANK = 32
 
 
 def remedies(setup: Setup) -> list[str]:
@@ -46,6 +48,7 @@ def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
     lower_limits = [tokens for tokens in halves(setup.longest_row) if tokens >= setup.median_row]
     yield [setting(limit, tokens, longest_row=tokens) for tokens in lower_limits]
     yield [setting("optim.state", "8bit")]
+    yield from _smaller_weights(setup)
     if not config.run.keep_best:
         yield [setting("run.keep_checkpoints", 0)]
     yield [setting("system.memory_limit_gib", 0)]
@@ -55,3 +58,20 @@ def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
     if len(given) > 1:
         automatic = override(config, {f"system.{name}": "auto" for name in given})
         yield [(f"{', '.join(f'system.{name}' for name in given)} all at auto", replace(setup, config=automatic))]
+
+
+def _smaller_weights(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
+    """Yield an 8-bit sampler, and LoRA, alone or else with that sampler, whose trainer can then shard the base."""
+    int8 = replace(setup, config=override(setup.config, {"rollout.weights": "int8"}))
+    if setup.samples:
+        yield [("--rollout.weights int8", int8)]
+    if not setup.config.lora.is_on:
+        both = [(f"--lora.rank {_LORA_RANK} --rollout.weights int8", _with_lora(int8))] if setup.samples else []
+        yield [(f"--lora.rank {_LORA_RANK}", _with_lora(setup)), *both]
+
+
+def _with_lora(setup: Setup) -> Setup:
+    config = override(setup.config, {"lora.rank": _LORA_RANK})
+    lora, _ = find_lora(config)
+    model_configs = {role: with_adapters(each, role, config, lora) for role, each in setup.model_configs.items()}
+    return replace(setup, config=config, model_configs=model_configs)

@@ -135,7 +135,7 @@ def _candidates(setup: Setup, lean: bool = False) -> Iterator[Plan]:
         options("auto", _sampler_sizes(setup)),
         options(system.sampler_memory, ["release", "keep"] if setup.samples else ["keep"]),
         places(system.optimizer_state),
-        places(system.frozen_models, matters=len(setup.model_configs) > len(setup.learners)),
+        places(system.frozen_models, matters=bool(setup.frozen_models)),
     )
     for gather, reduce, tokens, sampler, *rest in choices:
         yield Plan(system.sharding, dtype, attention, gather, reduce, tokens, checkpointing, *sampler, *rest)

@@ -63,7 +63,7 @@ def _passes(setup: Setup, plan: Plan) -> dict[str, _Pass]:
     optim, groups = setup.config.optim, setup.config.rollout.prompts_per_step
     scoring = _balanced(setup, groups, plan.scoring_tokens)
     update = _balanced(setup, math.ceil(groups / optim.mini_batches), plan.micro_batch_tokens)
-    scorers = [role for role in setup.model_configs if role != "policy" or optim.updates_per_step > 1]
+    scorers = [role for role in setup.model_configs if role != "policy" or setup.scores_the_policy]
     passes: dict[str, _Pass] = {role: _Pass(role, False, 1, *scoring) for role in scorers}
     return passes | {UPDATE_PHASES[role]: _Pass(role, True, optim.updates_per_step, *update) for role in setup.learners}
 
@@ -85,7 +85,7 @@ def _sampling_seconds(setup: Setup, plan: Plan) -> float:
     model_config, rollout, itemsize = setup.model_configs["policy"], setup.config.rollout, plan.torch_dtype.itemsize
     running = max(1, min(setup.episodes, plan.decode_batch, plan.kv_pool_tokens // setup.longest))
     decode_steps = rollout.max_new_tokens * (1 + setup.episodes / running) / 2  # the last to start may be the longest
-    reading_weights = setup.sizes["policy"].total * itemsize / MEMORY_SPEED
+    reading_weights = setup.sampler_bytes(itemsize) / MEMORY_SPEED
     keys_seen = setup.episodes * rollout.max_new_tokens / 2 * (setup.longest_row + rollout.max_new_tokens / 4)
     prefilled = math.ceil(setup.episodes / min(running, rollout.group_size)) * setup.longest_row
     return (
@@ -99,12 +99,13 @@ def _sampling_seconds(setup: Setup, plan: Plan) -> float:
 def _arithmetic_seconds(setup: Setup, plan: Plan, work: _Pass) -> float:
     model_config = setup.model_configs[work.role]
     forwards = 1.0  # the work, counted in forward passes
-    moved = 6 if plan.gather == "block" else 0  # bytes within the GPU, for each parameter in each micro-batch
+    sizes = setup.sizes[work.role]
+    moved = 6 * sizes.sharded.total if plan.gather == "block" else 0  # bytes within the GPU, in each micro-batch
     if work.learns:
-        forwards = 3 + min(plan.activation_checkpointing / model_config.num_layers, 1)
-        moved = 2 * moved + (10 if plan.reduce == "update" else 20)  # to gather it twice, and add up its gradient
+        forwards = model_config.passes_to_learn + min(plan.activation_checkpointing / model_config.num_layers, 1)
+        moved = 2 * moved + (10 if plan.reduce == "update" else 20) * sizes.trainable.total  # to add up the gradient
     layer_passes = forwards * model_config.num_layers
-    per_micro_batch = layer_passes * _LAYER_SECONDS + moved * setup.sizes[work.role].total / MEMORY_SPEED
+    per_micro_batch = layer_passes * _LAYER_SECONDS + moved / MEMORY_SPEED
     flops = work.tokens * model_config.flops(1, 1, keys_seen=setup.longest / 2) * forwards
     on_gpu = flops / FLOPS + work.micro_batches * per_micro_batch
     return max(on_gpu, work.micro_batches * layer_passes * _LAUNCH_SECONDS)
@@ -125,7 +126,7 @@ def _host_bytes(setup: Setup, plan: Plan, work: _Pass) -> float:
     """Return the bytes that a pass copies from the host. Adam's moments go back while others come."""
     sizes = setup.sizes[work.role]
     if work.learns and plan.optimizer_state == "host":
-        return sizes.trainable / setup.shards * (8 if setup.config.optim.state == "float32" else 2)
-    if work.role not in UPDATE_PHASES and plan.frozen_models == "host":
-        return sizes.total / setup.shards * plan.torch_dtype.itemsize
+        return sizes.trainable.total / setup.shards * (8 if setup.config.optim.state == "float32" else 2)
+    if work.role in setup.frozen_models and plan.frozen_models == "host":
+        return sizes.sharded.total / setup.shards * plan.torch_dtype.itemsize
     return 0

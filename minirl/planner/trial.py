@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from minirl.algorithms import model_settings
 from minirl.config import LIMITS, Config, flatten, override
-from minirl.model.download import locate
+from minirl.model.location import find_model
 from minirl.model.sources import find_model_configs
 from minirl.utils.errors import UserError
 from minirl.utils.limits import MAX_TRIAL_TOKENS
@@ -37,7 +37,7 @@ def stand_ins(config: Config) -> Iterator[Config]:
         vocab_size = min(model_config.vocab_size for model_config in find_model_configs(config).values())
         changes: dict[str, Any] = {}
         for setting in set(model_settings(config).values()):
-            source = locate(setting, flatten(config)[setting], ["config.json"])
+            source = find_model(setting, flatten(config)[setting], ["config.json"]).folder_with("config.json")
             changes[setting] = _write_model(folder / setting, source / "config.json", vocab_size)
 
         rows = [json.dumps(row) + "\n" for row in _rows(config, vocab_size)]

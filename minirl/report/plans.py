@@ -1,11 +1,12 @@
 """The memory plan for people to read: as a run opens, is refused or runs out of memory, and in `minirl plan`."""
 
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from minirl.config import unused_settings
+from minirl.config import flatten, unused_settings
 from minirl.planner import search
 from minirl.planner.footprint import ITEMS, footprint
 from minirl.planner.plan import Plan, Setup
@@ -13,6 +14,15 @@ from minirl.planner.remedies import remedies
 from minirl.utils.console import table
 from minirl.utils.memory import GIB, usage
 from minirl.watchdog.progress import progress
+
+_SMALL_SHARE = 0.25
+_ITEM_WORDS = {
+    "base": "the frozen base",
+    "weights": "the fp32 weights that learn",
+    "optimizer": "Adam's moments",
+    "sampler": "the sampler's whole copy of the model",
+    "kv_pool": "the KV cache",
+}
 
 
 def peak(setup: Setup, plan: Plan) -> str:
@@ -29,15 +39,50 @@ def whether_it_fits(setup: Setup, plan: Plan) -> str:
     lines = ["It does not fit, even with the leanest settings that are left to choose."]
     if gpu:
         lines.append(f"Each rank is {gpu / GIB:.1f} GiB short: {peak(setup, plan)}.")
+        lines.append(cause(setup, plan))
     if host:
         lines.append(f"Each node is {host * setup.machine.ranks_per_node / GIB:.1f} GiB short of host memory.")
     if changes := remedies(setup):
         lines += ["It would fit with any one of these:", *(f"  {change}" for change in changes)]
-    elif (copy := footprint(setup, plan).phases.get("rollout", {}).get("sampler", 0)) > setup.available_bytes:
+    elif setup.samples and (copy := setup.sampler_bytes(plan.torch_dtype.itemsize)) > setup.available_bytes:
         lines.append(f"The sampler needs the whole model, {copy / GIB:.1f} GiB, on each GPU. More GPUs cannot help.")
     else:
         lines.append("No one change is enough. Try several in `minirl plan`, or a smaller model.")
     return "\n".join(lines)
+
+
+def cause(setup: Setup, plan: Plan) -> str:
+    """Name what takes the most memory at the peak."""
+    needs = footprint(setup, plan)
+    largest = Counter(needs.phases[needs.fullest]).most_common(2)
+    words = [
+        f"{_ITEM_WORDS.get(item, 'the ' + item.replace('_', ' '))}, {size / GIB:.1f} GiB" for item, size in largest
+    ]
+    return f"The most goes to {', and to '.join(words)}."
+
+
+def decoding_at_once(setup: Setup, plan: Plan) -> int:
+    """Return how many of a rank's sequences decode at once at full length. Shared prompts make room for more."""
+    return min(setup.episodes, plan.decode_batch, plan.kv_pool_tokens // setup.longest)
+
+
+def decoding(setup: Setup, plan: Plan) -> str:
+    return f"{decoding_at_once(setup, plan)} of a rank's {setup.episodes} sequences decode at once at full length"
+
+
+def decoding_warnings(setup: Setup, plan: Plan) -> list[str]:
+    """Warn if a step samples in many turns, each of which reads all the weights for every token."""
+    widest = min(setup.episodes, search.MAX_DECODE_BATCH[setup.machine.device])
+    if not setup.samples or decoding_at_once(setup, plan) >= _SMALL_SHARE * widest:
+        return []
+    config, limits = setup.config, ("system.decode_batch", "system.kv_pool_tokens")
+    given = [name for name in limits if flatten(config)[name] != "auto"]
+    remedy = "It takes more GPU memory, or a lower rollout.max_new_tokens"
+    if given:
+        remedy = f"Raise {' and '.join(given)}"
+    elif config.rollout.weights != "int8" and not config.lora.is_on:
+        remedy = "LoRA or an 8-bit sampler leaves more room for the KV cache: see lora.rank and rollout.weights"
+    return [f"only {decoding(setup, plan)}, so sampling is slow if most are long. {remedy}."]
 
 
 def context_warnings(setup: Setup) -> list[str]:

@@ -33,7 +33,7 @@ class Reporter:
         self.tables: dict[str, list[Sample]] = {}  # for the loggers, with the step's metrics
         self.gradient_norms: list[float] = []  # of the steps that updated the policy
         self._config = config
-        self._health = Health()
+        self._health = Health(is_int8=config.rollout.weights == "int8")
         self._loggers: list[Logger] = []
         self._first_step = 0
 
@@ -93,7 +93,8 @@ def gradient_notes(metrics: Metrics, config: LossConfig) -> Iterator[str]:
 class Health:
     """This follows the metrics for signs that last, and names the setting to change for each."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_int8: bool = False) -> None:
+        self._is_int8 = is_int8
         self._recent: deque[Metrics] = deque(maxlen=_HEALTH_STEPS)
         self._highest_entropy = 0.0
         self._told: set[str] = set()
@@ -129,4 +130,8 @@ class Health:
             remedy = 'Try system.dtype = "float16", which rounds less'
             if self._mean("staleness"):
                 remedy = "Lower rollout.max_staleness or optim.lr"
+            if self._is_int8:
+                remedy = 'A resume can set rollout.weights = "exact"' + (
+                    f". {remedy}" if self._mean("staleness") else ""
+                )
             yield "drift", f"the sampler's log-probabilities were {gap:.3f} from the trainer's. {remedy}."

@@ -8,7 +8,7 @@ from minirl.checks import settings_warnings
 from minirl.config import Config, defaults, flatten, unused_settings
 from minirl.data.examples import Examples
 from minirl.data.prompts import Prompts
-from minirl.planner.plan import Plan, Setup
+from minirl.planner.plan import Plan, Setup, meta_model
 from minirl.planner.search import MAX_DECODE_BATCH
 from minirl.report import plans
 from minirl.report.speed import Reading
@@ -38,19 +38,31 @@ def introduction(
     lines = [
         f"method  {', '.join([config.algorithm, *_departures(config)])}",
         *(f"model   {model}" for model in models),
+        *_about_lora(setup),
         "; ".join([f"data    {len(train)} {train.noun}, and {len(held_out)} held out", *notes]),
         f"ranks   {setup.machine.world_size} on {setup.machine.device}, each with {plans.peak(setup, plan)}",
+        *([f"sampler {config.rollout.weights} weights; {plans.decoding(setup, plan)}"] if setup.samples else []),
         "system  " + ",\n        ".join(", ".join(choices[n : n + 4]) for n in range(0, len(choices), 4)),
         f"run     {run}" + (f", {start}" if start else ""),
     ]
-    warnings = warnings + plans.context_warnings(setup) + list(_settings_warnings(setup))
+    warnings = warnings + plans.context_warnings(setup) + plans.decoding_warnings(setup, plan)
+    warnings += _settings_warnings(setup)
     return "\n".join([*lines, *(f"warning: {warning}" for warning in warnings)])
+
+
+def _about_lora(setup: Setup) -> list[str]:
+    if not (lora := setup.model_configs["policy"].lora):
+        return []
+    config, parameters = setup.config, meta_model(setup.model_configs["policy"]).parameters()
+    count = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    start = f", from {config.lora.path}" if config.lora.path else ""
+    return [f"lora    rank {lora.rank}, alpha {lora.alpha:g}: {count:,} parameters learn at {config.optim.lr:g}{start}"]
 
 
 def _not_at_default(config: Config) -> dict[str, Any]:
     """Return the algorithm's default for each setting that has another value."""
-    settings = flatten(config)
-    return {name: value for name, value in flatten(defaults(config.algorithm)).items() if settings[name] != value}
+    settings, usual = flatten(config), flatten(defaults(config.algorithm, config.lora.is_on))
+    return {name: value for name, value in usual.items() if settings[name] != value}
 
 
 def _departures(config: Config) -> list[str]:
@@ -90,7 +102,7 @@ def _wastes(totals: Reading, setup: Setup, plan: Plan, reward_capacity: str) -> 
     work = "rollout.prompts_per_step" if setup.samples else "data.tokens_per_step"
     yield _Waste(totals["rank_wait_seconds"], "waiting for other ranks", f"A higher {work} evens out their work")
     if recomputed := min(plan.activation_checkpointing / setup.model_configs["policy"].num_layers, 1):
-        seconds = totals["backward_seconds"] * recomputed / (3 + recomputed)  # forward is a third of the usual work
+        seconds = totals["backward_seconds"] * recomputed / (setup.model_configs["policy"].passes_to_learn + recomputed)
         yield _Waste(seconds, "computing activations again", "If memory allows, lower system.activation_checkpointing")
     if plan.optimizer_state == "host":
         remedy = 'If memory allows, set system.optimizer_state = "card"'

@@ -65,13 +65,13 @@ def local_share(episodes: list[Episode], functions: Functions, ranks: Ranks) -> 
     return ranks.share(episodes)
 
 
-def score_at_eval_temperature(teacher: Scorer, episodes: Episodes, config: Config) -> Ragged:
-    """Return the teacher's log-probabilities at the temperature of the sampler's, so that the two can be compared."""
-    assert isinstance(teacher, ShardedModel)
-    softmax, temperature = teacher.softmax, config.eval_rollout.temperature
+def score_at_eval_temperature(model: Scorer, episodes: Episodes, config: Config) -> Ragged:
+    """Return a model's log-probabilities at the temperature of the sampler's, so that the two can be compared."""
+    assert isinstance(model, ShardedModel)
+    softmax, temperature = model.softmax, config.eval_rollout.temperature
     if temperature != config.rollout.temperature:
-        teacher.softmax = softmax.at_temperature(temperature)
+        model.softmax = softmax.at_temperature(temperature)
     try:
-        return score(teacher, episodes)
+        return score(model, episodes)
     finally:
-        teacher.softmax = softmax
+        model.softmax = softmax

@@ -8,24 +8,21 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.model.architecture import Architecture
 from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, key_slots, uses_flash
 from minirl.model.compiling import compile_layers
-from minirl.model.fusing import fuse_layers
 from minirl.model.head import matmul_fp32
-from minirl.model.rounding import copy_rounded
-from minirl.model.transformer import LanguageModel, on_meta
+from minirl.model.inference import InferenceModel
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.sampling import SamplingParams, sample_tokens
 from minirl.utils.memory import Released, to_device, to_host
 from minirl.utils.phases import phase
-from minirl.utils.private_torch import foreach_zero_, mark_static
+from minirl.utils.private_torch import mark_static
 
 MAX_STEPS = 8  # in one call of `decode`
 _COMPILE_PREFILL_FROM = 4096  # tokens. A run whose prefills are all shorter would never win the compiling back
@@ -53,19 +50,14 @@ class PrefillGroup(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model_config: Architecture, cache: KVCache, params: SamplingParams, batch: int) -> None:
-        """The runner decodes up to `batch` sequences, in the cache's dtype and on its device."""
-        self._model_config = model_config
+    def __init__(self, model: InferenceModel, cache: KVCache, params: SamplingParams, batch: int) -> None:
+        """The runner decodes up to `batch` sequences."""
+        self._weights, self._model, self._model_config = model, model.module, model.model_config
         self._cache = cache
         self.params = params
         """They may be replaced while no sequence runs."""
         self._captured_with = params  # this also keeps alive the tensors that the graphs read
         self._device = device = cache.tensors[0].device
-        self._model = cast(LanguageModel, on_meta(model_config))
-        self._model.to(cache.tensors[0].dtype).to_empty(device=device).requires_grad_(False)
-        for weight in self._model.parameters():
-            weight.zero_()
-        fuse_layers(self._model.model)
         self.layers = self._model.model.layers
         compile_layers(self.layers, device)
         for tensor in cache.tensors:
@@ -85,18 +77,15 @@ class Runner:
             torch.cuda.empty_cache()  # no other stream could use what the warm-up has left
 
     def release(self) -> None:
-        """Give up the memory of the weights and the KV cache, until the next `load`."""
-        self._released = Released([*self._model.parameters(), *self._cache.tensors])
+        """Give up the memory of its own weights and the KV cache, until the next `load`."""
+        self._released = Released([*self._weights.own_tensors(), *self._cache.tensors])
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Copy the weights in place, because the graphs hold their addresses. After a release, capture new graphs."""
         released, self._released = self._released, None
         if released:
-            released.reclaim()
-            foreach_zero_(self._cache.tensors)
-        parameters = dict(self._model.named_parameters())
-        for name, weight in weights:
-            copy_rounded(parameters[name], weight.detach(), name)
+            released.reclaim(zeroed=True)
+        self._weights.load(weights)
         if released and self.uses_graphs:
             self._capture(warm_up=False)
 

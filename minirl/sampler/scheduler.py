@@ -9,16 +9,17 @@ import contextlib
 import functools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from minirl.config import RolloutConfig
 from minirl.episode import Episode, by_group
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
+from minirl.model.inference import InferenceModel
 from minirl.sampler.kv_cache import MIN_HEADROOM, CompletionExtent, Extent, KVCache, slots_needed
 from minirl.sampler.runner import MAX_STEPS, Cursor, PrefillGroup, Runner
 from minirl.sampler.sampling import SamplingParams
@@ -51,8 +52,12 @@ class Scheduler:
         dtype: torch.dtype,
         check_stop: Callable[[], None] = lambda: None,
         decode: Decode | None = None,
+        shared_base: Mapping[str, nn.Parameter] | None = None,
     ) -> None:
-        """`check_stop` is called every few tokens, and raises to end the sampling. Stop strings need `decode`."""
+        """`check_stop` is called every few tokens, and raises to end the sampling. Stop strings need `decode`.
+
+        With LoRA, the sampler can run on a `shared_base` that the trainer holds, in place of a copy.
+        """
         self._model_config = model_config
         self._softmax = softmax
         self._search_for = functools.lru_cache(lambda strings: StopStrings(strings, decode))  # each learns as it goes
@@ -60,8 +65,10 @@ class Scheduler:
         self.max_turn_tokens = 0  # above 0, the most tokens after an episode's last observation
         self._capacity = capacity
         self.check_stop = check_stop
-        self._cache = KVCache(model_config, capacity.cache_tokens, dtype, softmax.unknown.device)
-        self._runner = Runner(model_config, self._cache, SamplingParams.of(config, softmax), capacity.batch)
+        device = softmax.unknown.device
+        model = InferenceModel(model_config, dtype, device, config.weights == "int8", shared_base)
+        self._cache = KVCache(model_config, capacity.cache_tokens, dtype, device)
+        self._runner = Runner(model, self._cache, SamplingParams.of(config, softmax), capacity.batch)
         self._configure(config)
         self.layers = self._runner.layers
         self.counts: Counter[str] = Counter()  # of the work done, for the speed metrics

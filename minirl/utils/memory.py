@@ -70,10 +70,12 @@ class Released:
         for storage in self._sizes:
             storage.resize_(0)
 
-    def reclaim(self) -> None:
-        """Give the tensors memory again, at new addresses and with nothing in it."""
+    def reclaim(self, zeroed: bool = False) -> None:
+        """Give the tensors memory again, at new addresses. It holds anything, unless it is to be `zeroed`."""
         for storage, size in self._sizes.items():
             storage.resize_(size)
+            if zeroed:
+                torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).zero_()
 
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:

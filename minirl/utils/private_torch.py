@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 
-fused_adamw_, foreach_mul_, foreach_zero_ = torch._fused_adamw_, torch._foreach_mul_, torch._foreach_zero_
+fused_adamw_, foreach_mul_ = torch._fused_adamw_, torch._foreach_mul_
 mark_static, maybe_mark_dynamic = torch._dynamo.mark_static, torch._dynamo.maybe_mark_dynamic
 
 torch._dynamo.config.recompile_limit = 32  # each model of a run can need its own graphs, with and without gradients

@@ -12,6 +12,7 @@ from minirl.engine.schedule import ParallelConfig
 from minirl.engine.sharded import ShardedModel
 from minirl.episode import Episode, Episodes
 from minirl.model.head import Softmax
+from minirl.model.start import Start
 from minirl.model.weights import Weights
 from minirl.objectives.losses import LikelihoodLoss
 from tests import tiny
@@ -31,7 +32,7 @@ def model(folder, request):
     softmax = Softmax(1.0, range(len(tiny.WORDS)), model_config.vocab_size, CPU)
     config = ParallelConfig(gather=request.param, micro_batch_tokens=6, scoring_tokens=8)
     model = ShardedModel("policy", model_config, softmax, config, Ranks(0, [0], CPU))
-    model.load(Weights(folder, model_config), seed=0)
+    model.load(Start(Weights(folder, model_config), seed=0))
     yield model
     dist.destroy_process_group()
 

@@ -44,9 +44,15 @@ EVERYWHERE = {  # each with the patch from runs.py that it runs under
     **{f"sft-{name}": (f"{BF16} {SFT} {flags}", None) for name, flags in SCHEDULES.items()},
     "fp32-ppo": (f"{FP32} {PPO}", "record"),
 }
+SMALLER = {
+    "lora": "--lora.rank 4",
+    "int8": f"{LEAN} --rollout.weights int8 --system.sampler-memory release",
+    "lora-int8": f"{LEAN} --lora.rank 4 --rollout.weights int8",
+}
 RUNS = {
     1: EVERYWHERE,
     2: EVERYWHERE | {f"bf16-{name}": (f"{BF16} {GRPO} {flags}", None) for name, flags in SCHEDULES.items()},
+    "2 smaller": {name: (f"{BF16} {GRPO} {flags}", "record") for name, flags in SMALLER.items()},
     3: EVERYWHERE
     | {
         "bf16-ppo": (f"{BF16} {PPO}", None),
@@ -75,7 +81,7 @@ def launches(tmp_path_factory, folder):
             if key == "hybrid":
                 started += stack.enter_context(jobs.start_two_nodes(2, *program, gpu=True))
             else:
-                started.append(stack.enter_context(jobs.start(key, *program, gpu=True)))
+                started.append(stack.enter_context(jobs.start(2 if key == "2 smaller" else key, *program, gpu=True)))
         for job in started:
             assert job.wait(900).code == 0
     assert sum(job.output.count(" on cuda, ") for job in started) == sum(map(len, RUNS.values()))
@@ -123,6 +129,15 @@ def test_ppo_with_every_memory_lever_equals_one_rank(launches, folder, key):
 @shares_launches
 def test_ppo_with_every_memory_lever_on_the_fast_path(launches, folder):
     assert_follows_the_plain_loop(tiny.Run(launches[3] / "bf16-ppo"), folder)
+
+
+@shares_launches
+@pytest.mark.parametrize("name", SMALLER)
+def test_lora_and_the_8_bit_sampler_equal_the_plain_loop(launches, folder, name):
+    run = tiny.Run(launches["2 smaller"] / name)
+    assert_follows_the_plain_loop(run, folder)
+    assert max(line["logprob_gap"] for line in run.steps) < 5e-2
+    audit.assert_as_scheduled(run, 2, GRPO_PHASES)
 
 
 @shares_launches

@@ -62,6 +62,15 @@ FAMILY = {  # with the phases that each adds
         f"{LEAN} --loss.advantage {{here}}/own.py:top_fifth_by_entropy --loss.surrogate {{here}}/own.py:reporting",
         "rollout exchange advantages refresh",
     ),
+    "lora-ppo": (  # on one whole base, with only adapters in the collectives
+        f"{LEAN} --algorithm ppo --critic.lr 1e-3 --optim.mini-batches 2 --run.steps 2 --lora.rank 2",
+        "rollout exchange reference critic policy critic_update refresh",
+    ),
+    "lora-int8": (  # on a sharded base
+        "--algorithm reinforce_pp --run.steps 2 --lora.rank 4 --rollout.weights int8 --system.sampler-memory release",
+        "rollout exchange reference policy refresh",
+    ),
+    "lora-dpo": (f"{LEAN} {tiny.supervised('dpo', '{here}')} --lora.rank 4 --run.steps 2", "data policy reference"),
     "dpo": (f"{LEAN} {tiny.supervised('dpo', '{here}')} --data.tokens-per-step 1", "data policy reference"),
     "sft": (f"{LEAN} {tiny.supervised('sft', '{here}')}", "data policy"),
     "reward_model": (f"{LEAN} {tiny.supervised('reward_model', '{here}')} --data.tokens-per-step 1", "data policy"),
@@ -208,7 +217,14 @@ def test_the_other_algorithms_equal_one_rank_and_keep_to_the_schedule(launch, fo
     audit.assert_as_scheduled(one, 1, FAMILY[name][1].split())
 
 
-@pytest.mark.parametrize("name", ["ppo", "sft", "reward_model", "levers"])
+def test_with_lora_on_the_samplers_base_only_adapters_cross_between_ranks(launch, folder):
+    visits = json.loads((launch(3) / "lora-ppo/issued-0.json").read_text())
+    sizes = [size for _, _, issued, *_ in visits for _, size in issued if size]
+    smallest_layer = sum(x.nbytes for name, x in tiny.weights_of(folder).items() if name.startswith("model.layers.0."))
+    assert sizes and max(sizes) < smallest_layer / 10
+
+
+@pytest.mark.parametrize("name", ["ppo", "sft", "reward_model", "levers", "lora-int8"])
 def test_a_checkpoint_of_three_ranks_resumes_on_one(launch, folder, train, recipe, name):
     recipe.write_text((launch(3) / name / "config.toml").read_text())
     shutil.copytree(launch(3) / name, recipe.parent / "run")

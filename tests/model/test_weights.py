@@ -1,7 +1,6 @@
 """Weights as transformers, LLaMA-Factory, TRL and verl save them. transformers is the reference for each."""
 
 import json
-import re
 import shlex
 import shutil
 import time
@@ -233,30 +232,6 @@ def test_the_ppo_recipe_runs_from_llama_factorys_folders_and_reads_the_score_at_
         expected = hidden_states(judge, ids)[-1] @ HEAD[0] + BIAS
         assert sample["rewards"]["reward.model"] == pytest.approx(expected.item(), abs=1e-4)
     assert tiny.load_reference(run.path / "model").config.tie_word_embeddings
-
-
-@pytest.mark.parametrize("file", ["adapter_config.json", "lora_adapter/adapter_config.json"])
-def test_an_adapter_beside_weights_is_refused_until_it_is_moved(copy, hub, file):
-    (copy / file).parent.mkdir(exist_ok=True)
-    (copy / file).write_text('{"peft_type": "LORA"}')
-    hub.models["owner/base"] = copy
-    for path in (copy, "owner/base"):
-        with pytest.raises(UserError, match=f"holds an adapter.*Merge it.*move {re.escape(file)} out"):
-            minirl.Model(path)
-    (copy / file).unlink()
-    assert_predicts_as(copy, copy)
-
-
-def test_an_adapter_alone_or_among_the_weights_is_named(copy, hub, tmp_path):
-    hub.models["owner/lora"] = adapter = tmp_path / "adapter"
-    adapter.mkdir()
-    (adapter / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/base"}')
-    for path in (adapter, "owner/lora"):
-        with pytest.raises(UserError, match=r"holds an adapter.*Merge it.*base model is owner/base"):
-            minirl.Model(path)
-    rewrite(copy, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.lora_A.default.weight": torch.ones(4, 64)})
-    with pytest.raises(UserError, match=r"holds an adapter.*lora_A"):
-        minirl.Model(copy)
 
 
 @pytest.mark.parametrize(

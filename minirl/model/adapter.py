@@ -1,0 +1,183 @@
+"""A LoRA adapter in PEFT's format. What PEFT can express and `lora.py` cannot is refused by name.
+
+A LoRA run's checkpoint is read as one too, since it has the same config beside its own kind of tensor file.
+"""
+
+import math
+import re
+import zlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from minirl.config import LoraTarget
+from minirl.model.checkpoint_tensors import CHECKPOINT_INDEX
+from minirl.model.lora import LoraSpec
+from minirl.model.weight_files import VALUE_HEAD_FILES, StoredTensor, first_existing, first_rows, tensors_in
+from minirl.utils.errors import UserError
+from minirl.utils.files import read_json, write_json
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+NOTES_FILE = "minirl.json"  # what PEFT's config has no key for
+VERL_FOLDER = "lora_adapter"  # verl's merger puts the adapter there, beside the base
+# All that is fetched from the hub. The weights are last, so a cached copy that has them is whole.
+ADAPTER_FILES = (CONFIG_FILE, NOTES_FILE, *VALUE_HEAD_FILES, *WEIGHT_FILES)
+PEFT_PREFIX = "base_model.model."
+MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, and give the merged folder as the model."
+# These keys are read below, or say no more than the tensors do, or mattered only to the run that trained them.
+_HARMLESS_KEYS = (
+    *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision", "task_type", "auto_mapping"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    *("lora_dropout", "inference_mode", "peft_version", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("eva_config", "ensure_weight_tying"),
+)
+# Any other key has to be empty or false, or have one of these values. The other ways to start also change the base.
+_SUPPORTED_VALUES = {
+    "peft_type": ("LORA",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
+}
+_TENSOR = re.compile(rf"(model\.layers\.\d+\.\w+\.({'|'.join(get_args(LoraTarget))}))\.lora_[AB]\.weight")
+_HEAD = re.compile(r"(score|v_head)\.(weight|bias)")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    spec: LoraSpec
+    tensors: dict[str, StoredTensor]
+    """Each A and B, and any scalar head, under our parameters' names."""
+    base: str
+    """The path of the model that it was trained on, or its NAME[@REVISION] on the hub. It may be empty."""
+    base_fingerprint: int | None
+    """That model's `Weights.base_fingerprint`, if minirl wrote the adapter."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Adapter":
+        config = _read_config(folder / CONFIG_FILE)
+        tensors = _read_tensors(folder)
+        adapted = {match[1]: match[2] for name in tensors if (match := _TENSOR.fullmatch(name))}
+        rank, alpha = config["r"], config["lora_alpha"]
+        for module in adapted:
+            a, b = (tensors.get(f"{module}.lora_{side}.weight") for side in "AB")
+            if not a or not b or a.shape[:-1] != [rank] or b.shape[1:] != [rank]:
+                raise UserError(
+                    f"{folder}: {module} needs a lora_A and a lora_B of rank {rank}, as {CONFIG_FILE} says."
+                )
+        if not adapted:
+            raise UserError(f"The adapter in {folder} has no lora_A or lora_B tensors.")
+        if config.get("use_rslora"):  # its scale is alpha / sqrt(rank)
+            alpha *= math.sqrt(rank)
+        targets = in_order(adapted.values())
+        base = "@".join(filter(None, [config.get("base_model_name_or_path"), config.get("revision")]))
+        notes = read_json(folder / NOTES_FILE) if (folder / NOTES_FILE).exists() else {}
+        return cls(folder, LoraSpec(rank, float(alpha), targets), tensors, base, notes.get("base_fingerprint"))
+
+    def factors(self, name: str) -> tuple[StoredTensor, StoredTensor] | None:
+        """Return the A and the B for a weight of the base, if it has an adapter."""
+        module = name.removesuffix(".weight")
+        a, b = (self.tensors.get(f"{module}.lora_{side}.weight") for side in "AB")
+        return (a, b) if a and b else None
+
+    def merge(self, weight: Tensor, name: str, rows: slice) -> Tensor:
+        """Return these rows of a weight with scale B A added, in fp32, or as they are if it has no adapter."""
+        if not (factors := self.factors(name)):
+            return weight
+        a, b = factors
+        return torch.addmm(weight.float(), b.read(rows).float(), a.read(slice(None)).float(), alpha=self.spec.scale)
+
+    def start_of(self, name: str) -> StoredTensor | None:
+        """Return what a parameter of ours starts from, if this adapter has it."""
+        return self.tensors.get(name) or self.tensors.get(name.replace("score.", "v_head."))
+
+    def fingerprint(self, under: int = 0) -> int:
+        """Return a hash of its scale and each tensor's first row, which goes on from the hash of what is `under` it."""
+        tensors = [self.tensors[name] for name in sorted(self.tensors)]
+        return zlib.crc32(repr(self.spec.scale).encode() + first_rows(tensors), under)
+
+    def check_fits(self, shapes: Mapping[str, list[int]], model: str) -> None:
+        """Refuse an adapter that was made for another architecture than that of the `model`, which has these shapes."""
+        for name, stored in self.tensors.items():
+            if match := _TENSOR.fullmatch(name):
+                outputs, inputs = shapes.get(f"{match[1]}.weight", (0, 0))
+                fits = stored.shape[1] == inputs if ".lora_A." in name else stored.shape[0] == outputs
+            else:
+                fits = stored.shape in ([1], [1, *shapes["model.norm.weight"]])
+            if not fits:
+                raise UserError(
+                    f"The adapter in {self.folder} does not fit {model}, which has no place for {stored.name} of the "
+                    f"shape {stored.shape}. Its base model is {self.base or 'not named'}."
+                )
+
+
+@dataclass(frozen=True)
+class AdapterDescription:
+    """All of a trained adapter but its tensors. The fields are as in `Adapter`."""
+
+    spec: LoraSpec
+    base: str
+    base_fingerprint: int | None
+    scalar: bool
+
+    def write(self, folder: Path, export_dtype: str) -> None:
+        spec, (name, _, revision) = self.spec, self.base.partition("@")
+        if Path(self.base).is_absolute():  # a folder's name may have an @
+            name, revision = self.base, ""
+        config = {
+            "peft_type": "LORA",
+            "task_type": "SEQ_CLS" if self.scalar else "CAUSAL_LM",
+            "base_model_name_or_path": name,
+            "revision": revision or None,
+            "r": spec.rank,
+            "lora_alpha": int(spec.alpha) if spec.alpha.is_integer() else spec.alpha,
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": spec.targets,
+            "modules_to_save": ["score"] if self.scalar else None,
+            "inference_mode": True,
+        }
+        write_json(folder / CONFIG_FILE, config)
+        write_json(folder / NOTES_FILE, {"base_fingerprint": self.base_fingerprint, "export_dtype": export_dtype})
+
+
+def in_order(targets: Iterable[str]) -> tuple[str, ...]:
+    """Return each of these targets once, in a block's order."""
+    return tuple(sorted(set(targets), key=get_args(LoraTarget).index))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path)
+    for key in ("peft_type", *config):
+        value = config.get(key)
+        if value and key not in _HARMLESS_KEYS and value not in _SUPPORTED_VALUES.get(key, ()):
+            raise UserError(f"{path}: {key} = {value!r:.80} is not supported. {MERGE_ADVICE}")
+    if type(config.get("r")) is not int or config["r"] < 1:
+        raise UserError(f"{path}: r is {config.get('r')!r:.80}, but must be a positive whole number.")
+    if type(config.get("lora_alpha")) not in (int, float) or not 0 < config["lora_alpha"] < math.inf:
+        raise UserError(f"{path}: lora_alpha is {config.get('lora_alpha')!r:.80}, but must be a positive number.")
+    for key in ("base_model_name_or_path", "revision"):
+        if not isinstance(config.get(key) or "", str):
+            raise UserError(f"{path}: {key} is {config[key]!r:.80}, but must be text.")
+    return config
+
+
+def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
+    if not (file := first_existing(folder, (*WEIGHT_FILES, CHECKPOINT_INDEX))):
+        raise UserError(f"{folder} has an {CONFIG_FILE}, but no {' or '.join(WEIGHT_FILES)}.")
+    tensors = {}
+    for path in filter(None, [file, first_existing(folder, VALUE_HEAD_FILES)]):
+        for stored in tensors_in(path):
+            name = stored.name.removeprefix(PEFT_PREFIX).replace("v_head.summary.", "v_head.")
+            name = name.replace(".default.", ".")  # verl leaves the adapter's name in
+            if not (_TENSOR.fullmatch(name) or _HEAD.fullmatch(name)) or not stored.is_float:
+                raise UserError(
+                    f"{path} holds {stored.name}, but only adapters of the blocks' linear layers and a scalar head are "
+                    f"supported: no other target_modules or modules_to_save. {MERGE_ADVICE}"
+                )
+            tensors[name] = stored
+    return tensors

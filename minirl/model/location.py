@@ -1,0 +1,79 @@
+"""Where a model's files are. A folder that holds an adapter stands for its base, with the adapter merged in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from minirl.model.adapter import CONFIG_FILE, VERL_FOLDER, Adapter
+from minirl.model.checkpoint_tensors import CHECKPOINT_INDEX
+from minirl.model.description import DESCRIPTION_FILES
+from minirl.model.download import locate
+from minirl.model.weight_files import has_weights
+from minirl.utils.errors import UserError
+
+_MAX_ADAPTERS = 16  # one upon another. More can only be a circle
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str
+    """The plain model under any adapters: a folder, or NAME[@REVISION] on the hub."""
+    folder: Path
+    """Its folder, to which the weights may have yet to be downloaded."""
+    adapters: tuple[Adapter, ...] = ()
+    """In the order in which they were trained."""
+
+    @property
+    def is_local(self) -> bool:
+        return self.folder == Path(self.path)
+
+    def with_adapter(self, adapter: Adapter) -> "Location":
+        return replace(self, adapters=(*self.adapters, adapter))
+
+    def folder_with(self, file: str) -> Path:
+        """Return the folder of the last adapter that has this file, or else the plain model's."""
+        folders = [adapter.folder for adapter in reversed(self.adapters)]
+        return next((folder for folder in folders if (folder / file).exists()), self.folder)
+
+
+def find_model(setting: str, path: str, files: Sequence[str], needs_weights: bool = False, base: str = "") -> Location:
+    """Find a setting's model, with those of the small `files` that it has. `base` replaces the one an adapter names."""
+    adapters: list[Adapter] = []
+    folder = locate(setting, path, files, needs_weights)
+    while adapter := _adapter_in(folder):
+        adapters.insert(0, adapter)
+        is_checkpoint = (folder / CHECKPOINT_INDEX).exists()
+        if adapter.folder != folder or (has_weights(folder) and not is_checkpoint):  # it lies beside its base
+            break
+        if len(adapters) > _MAX_ADAPTERS:
+            raise UserError(f"{setting}: the adapter in {folder} leads back to itself. {_name_the_base(adapter)}")
+        path, base = base or adapter.base, ""
+        folder = _locate_base(setting, adapter, path, files, needs_weights)
+    return Location(path, folder, tuple(adapters))
+
+
+def find_adapter(setting: str, path: str) -> Adapter:
+    """Return the adapter in a folder or on the hub, without its base."""
+    if not (adapter := _adapter_in(locate(setting, path, DESCRIPTION_FILES))):
+        raise UserError(f"{setting}: {path} has no {CONFIG_FILE}. If it is a whole model, give it as model.path.")
+    return adapter
+
+
+def _adapter_in(folder: Path) -> Adapter | None:
+    places = (place for place in (folder, folder / VERL_FOLDER) if (place / CONFIG_FILE).exists())
+    return next(map(Adapter.read, places), None)
+
+
+def _locate_base(setting: str, adapter: Adapter, path: str, files: Sequence[str], needs_weights: bool) -> Path:
+    if not path:
+        raise UserError(f"{setting}: the adapter in {adapter.folder} names no base model. {_name_the_base(adapter)}")
+    try:
+        return locate(f"{setting}: the base of the adapter in {adapter.folder}", path, files, needs_weights)
+    except UserError as error:
+        raise UserError(f"{error}\n{_name_the_base(adapter)}") from None
+
+
+def _name_the_base(adapter: Adapter) -> str:
+    if (adapter.folder / CHECKPOINT_INDEX).exists():  # whose files have checksums
+        return "Merge the checkpoint with `minirl export RUN_DIR --base FOLDER`, where FOLDER has a copy of the base."
+    return f"Put the base model's path in {adapter.folder / CONFIG_FILE}, as base_model_name_or_path."
