@@ -16,7 +16,7 @@ from minirl.engine.sharded import ShardedModel
 from minirl.episode import Episode, Episodes, Ragged, by_group
 from minirl.rollout.rollout import Functions, new_episodes
 from minirl.sampler.scheduler import Scheduler
-from minirl.utils.errors import SharedError
+from minirl.utils.errors import UserError
 from minirl.utils.limits import MAX_STEP_EPISODES
 
 ROUND_TOKENS = 2**24  # that a rank samples in a round, if every completion reaches the limit
@@ -25,7 +25,7 @@ ROUND_TOKENS = 2**24  # that a rank samples in a round, if every completion reac
 def check_size(prompts: int, samples: int) -> None:
     """Refuse a run's evaluation whose samples make it larger than any step may be."""
     if samples > 1 and prompts * samples > MAX_STEP_EPISODES:
-        raise SharedError(
+        raise UserError(
             f"An evaluation would sample {samples:,} completions for each of {prompts:,} prompts, and the limit is "
             f"{MAX_STEP_EPISODES:,} in all. Lower eval.samples to {max(MAX_STEP_EPISODES // prompts, 1)}."
         )
