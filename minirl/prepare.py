@@ -350,7 +350,8 @@ def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None
     config, folder = job.config, job.folder
     if config.run.steps < (done := max(step, finished_at or 0)):
         raise UserError(
-            f"run.steps is {config.run.steps}, but the run in {folder.path} has already done {done}. Raise --run.steps."
+            f"run.steps is {config.run.steps}, but the run in {folder.path} has already done {done}. "
+            f"Raise --run.{'epochs' if config.run.epochs else 'steps'}."
         )
     if finished_at and not job.resumed:
         raise UserError(

@@ -181,13 +181,14 @@ class Checkpoints:
             if step > kept:
                 say(f"The checkpoint of step {step} is now {self._folder.set_aside(step, 'diverged').name}.")
         if sound:
-            advice = self._run_folder.branch_advice("settings that a resume cannot change, such as loss.kl_coef")
+            what = "settings that a resume cannot change, such as loss.kl_coef"
+            advice = self._run_folder.branch_advice(self._config, what)
             say(f"The last sound checkpoint is that of step {kept}. A resume starts from there.{advice}")
         elif self._config.run.resume_from and not (self._restored and "seconds" in self._restored.metrics):
             # A branch's first checkpoint follows no step of its own. If that were deleted, it would be made again.
             say("No gradient was finite in this branch. Give an earlier --run.resume-from, and another --run.dir.")
         elif self._restored:
-            say(f"No gradient was finite after step {kept}. If no setting mends that, delete {self._folder.of(kept)}.")
+            say(f"No gradient was finite after step {kept}. If no setting mends that, give another --run.dir.")
 
     def best_step(self) -> int | None:
         """Return the step of the best checkpoint, if the run keeps one."""

@@ -145,7 +145,7 @@ def check_frozen(resumed: Provenance, now: Provenance, config: Config) -> None:
             raise UserError(
                 f"The weights at {setting} have changed since the run in {config.run.dir} began, and it still scores "
                 "with them. Put them back, or give another --run.dir."
-                + RunFolder(Path(config.run.dir)).branch_advice("these weights", *flags)
+                + RunFolder(Path(config.run.dir)).branch_advice(config, "these weights", *flags)
             )
 
 
@@ -156,7 +156,7 @@ def _refuse_changes(before: Fingerprints, now: Fingerprints, config: Config, all
         raise UserError(
             f"Since the run in {config.run.dir} began, {' and '.join(changed)} {verb} changed. "
             "Put back what it began with, or give the path where that is now. To start anew, give another --run.dir."
-            + RunFolder(Path(config.run.dir)).branch_advice("these inputs")
+            + RunFolder(Path(config.run.dir)).branch_advice(config, "these inputs")
         )
 
 

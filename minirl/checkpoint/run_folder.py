@@ -68,16 +68,17 @@ class RunFolder:
             raise UserError(
                 f"run.dir {self.path} holds a run with other settings, which a resume cannot change:\n{lines}"
                 "To resume it, use its settings. To start a new run, give another --run.dir."
-                + self.branch_advice("these settings")
+                + self.branch_advice(config, "these settings")
             )
         return stored
 
-    def branch_advice(self, what: str, *flags: str) -> str:
+    def branch_advice(self, config: Config, what: str, *flags: str) -> str:
         """Return a line on how to go on from the newest checkpoint with `what` a resume refuses, if there is one."""
         if not (steps := self.checkpoints.steps()):
             return ""
         words = shlex.join(["--run.resume-from", str(self.checkpoints.of(steps[0])), *flags])
-        longer = " and a higher --run.steps" if os.path.exists(self.model) else ""
+        length = "epochs" if config.run.epochs else "steps"
+        longer = f" and a higher --run.{length}" if os.path.exists(self.model) else ""
         return f"\nTo go on from step {steps[0]} with {what}, give another --run.dir{longer}, and: {words}"
 
     def begin(

@@ -99,6 +99,8 @@ class Output:
         try:
             return Record(**read_json(self._record_file)) if self._record_file.exists() else None
         except (TypeError, UserError):
+            if os.path.lexists(self.path):  # removing the folder would not free the name
+                raise self._exists() from None
             raise UserError(f"{self._record_file} is broken. Give another --output, or remove {self.folder}.") from None
 
     def _changes_since(self, stored: Record) -> str:

@@ -27,7 +27,7 @@ from minirl.episode import Episodes
 from minirl.inputs import longest_prompt, read_held_out, read_train_prompts, start_functions
 from minirl.model.sources import find_sources
 from minirl.planner import search
-from minirl.planner.plan import Machine, Setup
+from minirl.planner.plan import Machine, Plan, Setup
 from minirl.report.plans import context_warnings
 from minirl.rl import sample_and_exchange, with_model_rewards
 from minirl.rollout.evaluation import eval_settings, local_share, prompts_per_round
@@ -80,8 +80,7 @@ class Sampling:
         ranks.require_same(rows | commits | self.functions.code_hashes())
         self.warnings = [*self.functions.warnings, *context_warnings(setup)]
         with phase("preparing", probe=computing()), ranks.together():
-            length_flag = "--eval.max-new-tokens" if command == "eval" else "--rollout.max-new-tokens"
-            self._plan = search.plan_to_sample(setup, length_flag)
+            self._plan = _plan(setup, "eval" if command == "eval" else "rollout")
             self._plan.check_compiler()
             show_progress = ranks.is_rank0 and sys.stderr.isatty()
             self._weights = {role: source.weights(show_progress) for role, source in sources.items()}
@@ -228,6 +227,14 @@ class _ProgressLog:
             left = datetime.timedelta(seconds=round((now - self._began) * (self._total - done) / (done - self._first)))
             counts = [f"{count} {name}" for name, count in output.record.counts.items() if count]
             say("  ".join([f"{done}/{self._total} rows", *counts, f"{left} left"]), sys.stderr)
+
+
+def _plan(setup: Setup, section: str) -> Plan:
+    """Return the plan. The planner takes the sampling for a step's, so its errors are made to name this `section`."""
+    try:
+        return search.plan_to_sample(setup, f"--{section}.max-new-tokens")
+    except UserError as error:
+        raise UserError(str(error).replace("rollout.max_new_tokens", f"{section}.max_new_tokens")) from None
 
 
 def _with_the_runs_split(config: Config) -> Config:

@@ -101,7 +101,8 @@ def _roles(messages: Messages) -> Roles:
 
 def _why_left_out(role: str) -> str:
     if role not in ROLES:
-        return f"the chat template leaves out the role {role!r}. Use {', '.join(ROLES)}."
+        others = [name for name in ROLES if name != "assistant"]  # an environment may not speak for the policy
+        return f"the chat template leaves out the role {role!r}. Use {', '.join(others)}."
     if role == "tool":
         remedy = "Choose a model that was made for tools, or give its template as data.template."
         return f"the chat template leaves out a tool's result. {remedy}"

@@ -119,9 +119,11 @@ class Optimizer:
             counters.update(skipped=counters["skipped"] + 1, skipped_in_a_row=counters["skipped_in_a_row"] + 1)
         else:
             hint = " The model's activations may also be too large for fp16." if self._is_fp16 else ""
+            # A critic that has diverged spoils the advantages, and the policy's update comes first.
+            rate = "critic.lr" if self.role == "critic" else "optim.lr, or critic.lr if the run has a critic"
             raise Diverged(
-                f"The {self.role}'s gradient was not finite in {_MAX_SKIPS_IN_A_ROW} updates in a row. Lower "
-                f"{'critic' if self.role == 'critic' else 'optim'}.lr, and check the starting weights for NaN.{hint}"
+                f"The {self.role}'s gradient was not finite in {_MAX_SKIPS_IN_A_ROW} updates in a row. "
+                f"Lower {rate}, and check the starting weights for NaN.{hint}"
             )
         for parameter in self._parameters.values():
             parameter.grad = None

@@ -26,8 +26,10 @@ def compiles_on(device: torch.device) -> bool:
 def require_c_compiler() -> None:
     """Refuse a machine on which Triton cannot build its kernels' launchers, which would show only in the first step."""
     otherwise = "Or give --system.attention portable, which compiles nothing and is slower."
-    if not (compiler := shutil.which(os.environ.get("CC") or shutil.which("gcc") or "clang")):
-        raise UserError(f"The fast path needs a C compiler for Triton. Install gcc, or name one in CC. {otherwise}")
+    named = os.environ.get("CC")
+    if not (compiler := shutil.which(named or shutil.which("gcc") or "clang")):
+        remedy = f"CC is {named}, which is not found. Name another there" if named else "Install gcc, or name one in CC"
+        raise UserError(f"The fast path needs a C compiler for Triton. {remedy}. {otherwise}")
     command = [compiler, "-E", "-xc", "-", f"-I{sysconfig.get_path('include', 'posix_prefix')}"]
     if subprocess.run(command, input=b"#include <Python.h>", capture_output=True).returncode:
         raise UserError(

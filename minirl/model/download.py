@@ -55,7 +55,7 @@ def _find(setting: str, path: str, files: Sequence[str], needs_weights: bool) ->
     if os.path.exists(Path(path, "metrics.jsonl")) and not os.path.exists(Path(path, "config.json")):
         raise UserError(
             f"{setting}: {path} is a run folder. Its model is in {path}/model, once the run has finished. "
-            f"Any folder in {path}/checkpoints serves as well."
+            f"A checkpoint, {path}/checkpoints/step-N, serves as well."
         )
     if os.path.isdir(path):
         return Path(path)

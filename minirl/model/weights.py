@@ -91,7 +91,7 @@ def refuse_adapter(folder: Path, name: str) -> None:
         if not (folder / file).exists():
             continue
         if (folder / "config.json").exists():
-            remedy = f"To go without the adapter, move {file} out of {folder}."
+            remedy = f"To go without the adapter, give the model as a folder that lacks {file}."
         else:
             remedy = f"Its base model is {read_json(folder / file).get('base_model_name_or_path') or 'not named'}."
         raise UserError(f"{name} holds an adapter ({file}), and LoRA is not supported. {_MERGE_ADVICE} {remedy}")

@@ -201,10 +201,10 @@ def _refuse_the_impossible(setup: Setup) -> None:
     for role, setting in model_settings(setup.config).items():
         window = setup.model_configs[role].sliding_window
         if role != "reward_model" and window and setup.longest_for(role) > window:
+            limits = f"{setup.length_setting(role)} or data.max_prompt_tokens" if setup.samples else "data.max_tokens"
             raise UserError(
                 f"{setting}: the model has a sliding_window of {window} tokens, which is not supported in longer "
-                f"sequences, and these can reach {setup.longest_for(role)}. "
-                f"Lower {setup.length_setting(role)}, data.max_prompt_tokens or data.max_tokens."
+                f"sequences, and these can reach {setup.longest_for(role)}. Lower {limits}."
             )
     if setup.machine.world_size % setup.shards:
         raise UserError(
