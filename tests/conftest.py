@@ -1,4 +1,8 @@
+import contextlib
 import json
+import re
+import sys
+import tomllib
 
 import pytest
 import torch
@@ -7,6 +11,7 @@ from huggingface_hub import constants
 
 from minirl.cli import main
 from minirl.report.reporter import Reporter
+from minirl.utils.errors import UserError
 
 pytest.register_assert_rewrite("tests.tiny", "tests.engine.audit", "tests.engine.faults")
 from tests import tiny  # noqa: E402
@@ -104,3 +109,19 @@ def edit_json():
         path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
 
     return edit
+
+
+@pytest.fixture
+def without(monkeypatch):
+    """Hides a package. What is done meanwhile has to be refused, with two commands that would each install it."""
+
+    @contextlib.contextmanager
+    def without(package):
+        with monkeypatch.context() as patch, pytest.raises(UserError, match=f"pip install {package}, or") as error:
+            patch.setitem(sys.modules, package, None)
+            yield
+        extras = tomllib.loads((tiny.ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+        [extra] = re.findall(r"pip install '\.\[(\w+)\]'", str(error.value))
+        assert package in [requirement.partition(">")[0] for requirement in extras[extra]]
+
+    return without

@@ -87,6 +87,7 @@ def test_the_sampler_and_the_model_alone(folder, device):
 def test_an_episode_that_does_not_say_which_tokens_were_sampled_is_refused(folder):
     with pytest.raises(minirl.UserError, match="`sampled` needs"):
         minirl.Model(folder, device="cpu")([minirl.Episode(0, 0, [9], [10, 11], [True])])
+    assert len(minirl.Model(folder, device="cpu")([minirl.Episode(0, 0, [9], [10, 11], [True, False])])[0]) == 1
 
 
 @pytest.mark.parametrize(

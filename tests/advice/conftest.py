@@ -1,24 +1,40 @@
 """Commands run in a folder that has the tiny model and its recipe. `cases.py` says what a case is."""
 
+import contextlib
 import shlex
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 
 from minirl.cli import main
+from minirl.watchdog.progress import progress
 from tests import tiny
-from tests.advice.cases import write
+from tests.advice.cases import TOOLS_TEMPLATE, write
 
 
 @pytest.fixture(scope="session")
 def other_models(tmp_path_factory):
     path = tmp_path_factory.mktemp("others")
+    for_tools = tiny.write_model(path / "for-tools")
+    (for_tools / "chat_template.jinja").write_text(TOOLS_TEMPLATE)
     return {
+        "for_tools": for_tools,
+        "windowed": tiny.write_model(path / "windowed", "mistral", sliding_window=30),
         "judge": tiny.write_reward_model(path / "judge"),
-        "two_labels": tiny.write_reward_model(path / "two", num_labels=2),
+        "other": tiny.write_model(path / "other", spread=0.2),
         "foreign": tiny.write_model(path / "foreign", words=tiny.WORDS[::-1]),
     }
+
+
+@pytest.fixture(autouse=True)
+def no_watchdog(monkeypatch):
+    """Its process would take longer to start than most of these commands take."""
+    heartbeat = mock.MagicMock()
+    heartbeat.__exit__.side_effect = lambda *_: progress.reset()
+    heartbeat.connecting = contextlib.nullcontext
+    monkeypatch.setattr("minirl.watchdog.heartbeat.Heartbeat", lambda *_: heartbeat)
 
 
 @pytest.fixture

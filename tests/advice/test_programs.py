@@ -12,6 +12,7 @@ import torch
 import minirl
 from minirl import recipe as recipes
 from minirl.utils.errors import UserError
+from minirl.utils.python_objects import PythonObject
 from tests import tiny
 
 
@@ -32,12 +33,14 @@ def test_the_advice_to_a_program_works(recipe):
 
 def test_the_advice_of_a_sampler_and_of_a_model_works(recipe, folder, tmp_path):
     def sample(planned):
-        config = minirl.configure(recipe, {"rollout.max_new_tokens": planned, "rollout.prompts_per_step": 1})
-        return minirl.Sampler(config, device="cpu").sample(["w10"], max_new_tokens=100_000)
+        config = minirl.configure(
+            recipe, {"rollout.max_new_tokens": planned, "rollout.prompts_per_step": 1, "data.eval": ()}
+        )
+        return minirl.Sampler(config, device="cpu").sample(["w10"], max_new_tokens=5000)
 
     with pytest.raises(UserError, match=re.escape("Make the sampler from a config with this rollout.max_new_tokens")):
         sample(4)
-    assert all(episode.finish for episode in sample(100_000))
+    assert all(episode.finish for episode in sample(5000))
 
     model = minirl.Model(folder, device="cpu")
     with pytest.raises(UserError, match="Give another path"):
@@ -65,7 +68,24 @@ def test_the_advice_on_a_program_s_own_objects_works(recipe, tmp_path, monkeypat
 
     minirl.train(config, rewards=reward, rows=rows)
     longer = minirl.configure(tmp_path / "run/config.toml", {"run.steps": 2})
-    with pytest.raises(UserError, match="Give it again"):
+    with pytest.raises(UserError, match="Give it again, or give a file"):
         minirl.train(longer)
     minirl.train(longer, rows=rows)
-    assert len(tiny.Run(tmp_path / "run").steps) == 2
+    minirl.train(minirl.configure(tmp_path / "run/config.toml", {"run.steps": 3}), rows=recipe.parent / "train.jsonl")
+    assert len(tiny.Run(tmp_path / "run").steps) == 3
+
+
+def test_a_function_that_makes_its_own_lock_can_be_sent():
+    lock = threading.Lock()
+    with pytest.raises(UserError, match="Let it make that object itself"):
+        PythonObject.of(lambda: lock.locked()).pickled("reward.functions")
+    entry = PythonObject.of(lambda: threading.Lock().locked())
+    assert PythonObject.unpickled(entry, entry.pickled("reward.functions")).value() is False
+
+
+def test_fewer_new_tokens_fit_a_sliding_window(other_models):
+    settings = {"model.path": other_models["windowed"], "data.max_prompt_tokens": 10, "rollout.max_new_tokens": 10}
+    sampler = minirl.Sampler(minirl.configure(settings=settings), device="cpu")
+    with pytest.raises(UserError, match=r"sliding_window of 30\. Lower max_new_tokens"):
+        sampler.sample(["w9"], max_new_tokens=26)
+    assert all(episode.finish for episode in sampler.sample(["w9"], max_new_tokens=25))

@@ -1,14 +1,224 @@
 """The advice on a run's folder and its checkpoints."""
 
+import math
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
+import minirl
+from minirl.checkpoint.files import FORMAT, Manifest
 from minirl.checkpoint.lease import lease
+from minirl.cli import main
+from minirl.engine.optimizer import Optimizer
+from minirl.utils.errors import UserError
 from tests import tiny
-from tests.advice.cases import PLAN, SHORT
+from tests.advice.cases import SHORT, each_change, write
+
+# DPO has a reference, and starts no worker.
+DPO = 'algorithm = "dpo"\nmodel.path = "model"\ndata = {train = "reward_model.jsonl", tokens_per_step = 100}'
+RESUME = "train dpo.toml --run.steps 3"
+FIRST, LAST = (f"runs/dpo/checkpoints/step-00000{step}" for step in (1, 2))
+BRANCH = f"{RESUME} --run.dir branch --run.resume-from {LAST}"
+ELSEWHERE = "--run.dir elsewhere"
+WITHOUT_WORKERS = "train tiny.toml --reward.functions --reward.model {judge} --rollout.max-new-tokens 2 --data.eval"
+ANOTHER_ROW = {"reward_model.jsonl": '{"prompt": "w9", "chosen": "w8", "rejected": "w10"}'}
+CASES = [
+    (
+        "train dpo.toml --optim.lr 0",
+        {},
+        "To go on with these, raise --run.epochs. To start anew, give another --run.dir",
+        ["--run.epochs 2", ELSEWHERE],
+    ),
+    ("train dpo.toml --run.epochs 0.1", {}, "Raise --run.epochs", ["--run.epochs 2"]),
+    (
+        "train dpo.toml --run.epochs 1 --run.seed 1",
+        {},
+        "give another --run.dir and a higher --run.epochs, and: --run.resume-from",
+        [f"{ELSEWHERE} --run.epochs 2 --run.resume-from {LAST}"],
+    ),
+    (
+        RESUME,
+        ANOTHER_ROW,
+        "Put back what it began with, or give the path where that is now. To start anew, give another --run.dir",
+        ["--data.train first/reward_model.jsonl", ELSEWHERE],
+    ),
+    (f"{RESUME} --model.path {{other}}", {}, "Put them back, or give another --run.dir", [ELSEWHERE]),
+    (
+        BRANCH,
+        {f"{LAST}/state.pt": "torn"},
+        "Copy it again, or give another checkpoint",
+        [(LAST, f"first/{LAST}"), (LAST, FIRST)],
+    ),
+    (f"{BRANCH} --run.steps 2", {}, "raise --run.steps", ["--run.steps 3"]),
+    (BRANCH.replace("--run.steps 3", "--run.epochs 1"), {}, "raise --run.epochs", ["--run.epochs 2"]),
+    *(
+        (f"{BRANCH} --model.path {{{model}}}", {}, "the first run started from as --model.path", ["--model.path model"])
+        for model in ("windowed", "foreign")
+    ),
+    (
+        f"{BRANCH} --model.path {{other}}",
+        {},
+        "Give those as --model.path. To hold KL against another model, give that as --model.reference",
+        ["--model.path model", "--model.reference {other}"],
+    ),
+    (
+        f"{BRANCH} --algorithm reward_model",
+        {},
+        "give it as --model.path in place of --run.resume-from",
+        [("--run.resume-from", "--model.path")],
+    ),
+    (
+        BRANCH.replace(LAST, "runs/dpo/model"),
+        {},
+        "give it as --model.path in place of --run.resume-from",
+        [("--run.resume-from", "--model.path")],
+    ),
+    (
+        BRANCH,
+        {"runs/dpo/config.toml": None, f"{LAST}/settings.toml": None},
+        "give it as --model.path in place of --run.resume-from",
+        [("--run.resume-from", "--model.path")],
+    ),
+    (BRANCH.replace(LAST, "runs/dpo"), {}, "step-000001, step-000002.", [("runs/dpo", FIRST), ("runs/dpo", LAST)]),
+    (BRANCH.replace(LAST, "dpo.toml"), {}, "such as RUN_DIR/checkpoints/", [("from dpo.toml", f"from {LAST}")]),
+]
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory, folder):
+    """A folder with a run of DPO, which has finished after one epoch of two steps."""
+    path = tmp_path_factory.mktemp("first")
+    shutil.copytree(folder, path / "model")
+    tiny.write_rows(
+        path / "reward_model.jsonl", [{"prompt": f"w{n}", "chosen": "w8", "rejected": "w9"} for n in range(10, 24)]
+    )
+    (path / "dpo.toml").write_text(DPO)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(path)
+        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        main(["train", "dpo.toml", "--run.epochs", "1", "--run.save-every", "1"])
+    return path
+
+
+@pytest.fixture
+def finished(run, first):
+    """Puts a copy of that run into the current folder, and a link to the original."""
+    shutil.copytree(first, Path.cwd(), dirs_exist_ok=True)
+    Path("first").symlink_to(first)
+
+
+@each_change(CASES)
+def test_the_advice_works(finished, follow, line, files, advice, change):
+    assert "The trained model is in" in follow(line, files, advice, change)
+
+
+def test_a_run_that_has_finished_goes_on_or_starts_anew(finished, run, capsys):
+    run("train dpo.toml")
+    assert "To go on, raise --run.epochs. To start anew, give another --run.dir." in capsys.readouterr().out
+    run("train dpo.toml --run.epochs 1.5")
+    run(f"train dpo.toml --run.epochs 0.5 {ELSEWHERE}")
+    assert [len(tiny.Run(Path(name)).steps) for name in ("runs/dpo", "elsewhere")] == [3, 1]
+
+
+def test_a_checkpoint_that_is_copied_again_serves(finished, first, run, refusal):
+    for line, advice in [(BRANCH, "Copy it again"), (f"{RESUME} {ELSEWHERE} --model.path {LAST}", "checkpoint again")]:
+        write({f"{LAST}/.metadata": ""})
+        assert advice in refusal(line)
+        shutil.copytree(first / LAST, LAST, dirs_exist_ok=True)
+        run(line)
+    assert Path("branch/model").exists() and Path("elsewhere/model").exists()
+
+
+def test_a_runs_model_and_each_of_its_checkpoints_serve_as_a_model(finished):
+    with pytest.raises(UserError, match=r"in runs/dpo/model, .* runs/dpo/checkpoints/step-N, serves as well"):
+        minirl.Model("runs/dpo", device="cpu")
+    weights = [minirl.Model(path, device="cpu").state_dict() for path in ("runs/dpo/model", LAST)]
+    torch.testing.assert_close(*weights)
+    write({f"{LAST}/.metadata": ""})
+    with pytest.raises(UserError, match="or use another"):
+        minirl.Model(LAST, device="cpu")
+    assert minirl.Model(FIRST, device="cpu").state_dict().keys() == weights[0].keys()
+
+
+def test_a_newer_minirl_reads_a_newer_format(finished, monkeypatch):
+    write({f"{LAST}/manifest.json": {"format": FORMAT + 1}})
+    with pytest.raises(UserError, match="Upgrade minirl"):
+        Manifest.read(Path(LAST))
+    monkeypatch.setattr("minirl.checkpoint.files.FORMAT", FORMAT + 1)
+    assert Manifest.read(Path(LAST)).step == 2
+
+
+def test_a_branch_from_a_copy_goes_on_with_its_keys(finished, run, refusal):
+    run(f"train dpo.toml --run.steps 1 {ELSEWHERE} --reward.arguments key=1")
+    shutil.copytree("elsewhere/checkpoints/step-000001", "copy")
+    line = BRANCH.replace(LAST, "copy")
+    assert "Give them again: --reward.arguments key=VALUE" in refusal(line)
+    run(f"{line} --reward.arguments key=1")
+    assert Path("branch/model").exists()
+
+
+def test_a_reward_models_checkpoint_scores(finished, run, refusal):
+    run(f"train dpo.toml --algorithm reward_model --run.steps 1 {ELSEWHERE}")
+    line = f"{WITHOUT_WORKERS} --algorithm grpo --run.steps 2 --run.resume-from elsewhere/checkpoints/step-000001"
+    assert "give it as --reward.model in place of --run.resume-from" in refusal(line)
+    run(line.replace("--run.resume-from", "--reward.model"))
+    assert all("reward.model" in sample["rewards"] for sample in tiny.Run(Path("runs/tiny")).samples)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice", "change"),
+    [
+        (f"{BRANCH} --run.steps 5", "Give an earlier --run.resume-from, and another", f"--run.resume-from {FIRST}"),
+        (f"{RESUME} --run.steps 5", "If no setting mends that, give another --run.dir", ""),
+    ],
+    ids=["branch", "resume"],
+)
+def test_the_advice_on_a_checkpoint_that_gives_no_gradient_works(
+    finished, run, capsys, monkeypatch, line, advice, change
+):
+    if "--run.resume-from" not in line:
+        shutil.rmtree(FIRST)  # or the resume would have a sound checkpoint to fall back on
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Optimizer, "gradient_norm", lambda self: math.nan)
+        run(line)
+    assert advice in capsys.readouterr().out
+    run(f"{line} {change} {ELSEWHERE}")
+    assert tiny.Run(Path("elsewhere")).steps[-1]["skipped_updates"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "rate", "advice"),
+    [
+        ("", "optim", "logits are not finite. Lower optim.lr"),
+        ("--algorithm ppo --critic.solo-steps 9", "critic", "critic's gradient .* Lower critic.lr"),
+        (
+            "--algorithm ppo --optim.mini-batches 1 --optim.ppo-epochs 1",
+            "critic",
+            "policy's gradient .* Lower optim.lr, or critic.lr",
+        ),
+    ],
+)
+def test_a_lower_rate_goes_on_after_divergence(run, refusal, flags, rate, advice):
+    line = f"{WITHOUT_WORKERS} {flags} --run.steps 5 --{rate}.lr"
+    assert re.search(advice, refusal(f"{line} 1e30"))
+    run(f"{line} 1e-3")
+    assert len(tiny.Run(Path("runs/tiny")).steps) == 5
+
+
+@pytest.mark.parametrize(
+    "line", [WITHOUT_WORKERS, f"train tiny.toml {tiny.supervised('sft', '.')} --data.eval"], ids=["rl", "sft"]
+)
+def test_starting_weights_without_nan_go_on(run, refusal, folder, line):
+    weights = load_file(folder / "model.safetensors")
+    save_file(weights | {"model.norm.weight": weights["model.norm.weight"] * math.nan}, "model/model.safetensors")
+    assert "check the starting weights" in refusal(line)
+    shutil.copy(folder / "model.safetensors", "model")
+    run(line)
+    assert len(tiny.Run(Path("runs/tiny")).steps) == 3
 
 
 def test_the_advice_about_a_run_folder_works(run, refusal):
@@ -25,9 +235,6 @@ def test_the_advice_about_a_run_folder_works(run, refusal):
     run(f"{train} --run.steps 3")
     assert steps() == 3
 
-    assert "Its model is in runs/tiny/model" in refusal(f"{PLAN} --model.path runs/tiny").replace(f"{Path.cwd()}/", "")
-    run(f"{PLAN} --model.path runs/tiny/model")
-    run(f"{PLAN} --model.path runs/tiny/checkpoints/step-000003")
     assert "Give another --output" in refusal("export runs/tiny --output model")
     assert "Its steps are [2, 3]" in refusal("export runs/tiny --step 1")
     run("export runs/tiny --output other --step 2")

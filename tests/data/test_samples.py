@@ -6,6 +6,7 @@ from minirl.config import DataConfig
 from minirl.data.examples import Conversations
 from minirl.data.observations import Observations
 from minirl.data.prompts import Prompts
+from minirl.data.tokenizer import Tokenizer
 from minirl.episode import Episode
 from minirl.report.samples import SampleFormat
 from minirl.utils.errors import UserError
@@ -52,3 +53,11 @@ def test_a_sample_whose_ids_cannot_be_used_is_refused_and_its_turns_serve(ours, 
         read(Conversations, ours, sample | change, **settings)
     example = read(Conversations, ours, {"messages": [message("user", "Why?"), *sample["turns"]]}, **settings)
     assert trained_parts(example, ours) == ["Look.<|im_end|>", "So.<|im_end|>"]
+    as_the_run_wrote_it = read(Conversations, ours, sample)
+    assert trained_parts(as_the_run_wrote_it, ours) == trained_parts(example, ours)
+
+
+def test_a_sample_needs_its_runs_tokenizer(ours, sample, folder):
+    with pytest.raises(UserError, match="Use the run's tokenizer"):
+        read(Conversations, Tokenizer(folder), sample)
+    assert read(Conversations, ours, sample).targets.any()

@@ -6,7 +6,6 @@ import io
 import json
 import os
 import random
-import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -204,10 +203,15 @@ def test_a_hub_data_set_with_its_subset_and_split(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("source", "module"), [("owner/sums", "datasets"), ("a.parquet", "pyarrow")])
-def test_a_missing_extra_is_named(monkeypatch, source, module):
-    monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(UserError, match=f"pip install {module}"):
+def test_a_missing_extra_is_named_and_then_reads_the_rows(tmp_path, monkeypatch, without, source, module):
+    import datasets
+
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.parquet", rows := [{"prompt": "q"}])
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.Dataset.from_list(rows))
+    with without(module):
         read(source)
+    assert read(source) == rows
 
 
 @pytest.mark.parametrize("delimiter", ",;\t|")

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -59,6 +60,26 @@ def test_all_ranks_take_a_gpu_or_none_does(monkeypatch, gpus, nodes, others, the
 
 
 @pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ({"gpus": 0}, "Check the driver, CUDA_VISIBLE_DEVICES"),
+        ({"ranks_here": 2}, "Lower --nproc-per-node"),
+        ({"failure": RuntimeError("CUDA-capable device(s) is/are busy")}, "that no other job holds the GPU"),
+        ({"failure": RuntimeError("no kernel image is available")}, "Install a build of torch"),
+    ],
+)
+def test_a_rank_takes_its_gpu_once_the_advised_fault_is_mended(monkeypatch, fault, advice):
+    def choose(gpus=1, ranks_here=1, failure=None):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+        monkeypatch.setattr(torch.cuda, "set_device", mock.Mock())
+        monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=failure))
+        return rendezvous.choose_device(meeting(0, [0] * ranks_here + [1], gpus=1, gpu_problem=""))
+
+    assert advice in choose(**fault)[1]
+    assert choose() == (torch.device("cuda", 0), "")
+
+
+@pytest.mark.parametrize(
     ("nodes", "to_store", "others", "expected"),
     [
         ([0, 0], None, None, "lo"),
@@ -103,6 +124,30 @@ def test_a_rank_that_never_comes_is_named(monkeypatch):
     monkeypatch.setattr(rendezvous, "_JOIN_SECONDS", 0.2)
     with pytest.raises(UserError, match=r"rank 1 did not join.*--rdzv-endpoint.*firewall"):
         Rendezvous.attend()
+
+
+def test_ranks_join_once_all_have_started_with_an_address_that_they_reach(monkeypatch):
+    def attend(*ranks):
+        """Each rank is a thread with a client of its own. With no ranks, the store cannot be reached."""
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        as_rank(monkeypatch, 0, 2, store.port)
+        joined = [(dist.TCPStore("127.0.0.1", store.port), rank, 2) for rank in ranks]
+
+        def connect(*_, **__):
+            if not joined:
+                raise dist.DistNetworkError("unreachable")
+            yield joined.pop()
+
+        monkeypatch.setattr(dist, "rendezvous", connect)
+        with ThreadPoolExecutor() as threads:
+            return sorted(threads.map(lambda _: Rendezvous.attend().rank, ranks or [0]))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(rendezvous, "_JOIN_SECONDS", 0.1)
+        for ranks, problem in [([0], "rank 1 did not join"), ([], "could not join")]:
+            with pytest.raises(UserError, match=f"{problem}.*every node has started.*which all nodes can reach"):
+                attend(*ranks)
+    assert attend(0, 1) == [0, 1]
 
 
 def test_a_store_that_never_answers_ends_the_start(monkeypatch):

@@ -78,7 +78,7 @@ def test_a_token_that_only_another_file_lists_gets_the_id_that_transformers_give
     assert ours.end_ids[0] == theirs.eos_token_id
 
 
-def test_the_line_that_converts_an_older_tokenizer_works(copy, edit_json):
+def test_the_line_that_converts_an_older_tokenizer_works(copy, edit_json, tmp_path):
     tiny.write_byte_tokenizer(copy)
     Backend.from_file(str(copy / "tokenizer.json")).model.save(str(copy))
     (copy / "tokenizer.json").unlink()
@@ -93,6 +93,8 @@ def test_the_line_that_converts_an_older_tokenizer_works(copy, edit_json):
         (copy / name).unlink()
     with pytest.raises(UserError, match="Copy in the tokenizer files"):
         Tokenizer(copy)
+    shutil.copytree(tiny.write_byte_tokenizer(tmp_path / "source"), copy, dirs_exist_ok=True)
+    assert Tokenizer(copy).encode(["Say hi<end>"]) == [expected]
 
 
 def test_additional_templates_are_read_and_exported_unless_they_were_replaced(copy):

@@ -92,7 +92,7 @@ def test_bin_weights_are_mapped_for_one_read_and_then_let_go(copy):
     assert str(copy / "pytorch_model.bin") not in Path("/proc/self/maps").read_text()
 
 
-def test_a_bin_file_runs_no_code_and_a_torn_one_is_named(copy, tmp_path):
+def test_a_bin_file_runs_no_code_and_a_torn_one_is_named(copy, folder, tmp_path):
     class Toucher:
         def __reduce__(self):
             return Path.touch, (tmp_path / "touched",)
@@ -103,9 +103,11 @@ def test_a_bin_file_runs_no_code_and_a_torn_one_is_named(copy, tmp_path):
         with pytest.raises(UserError, match=r"pytorch_model\.bin.*again"):
             tiny.weights_of(copy)
     torch.save({"extra": Toucher()}, path)
-    with pytest.raises(UserError, match="objects other than tensors"):
+    with pytest.raises(UserError, match=r"objects other than tensors.*Save a state_dict\(\) there"):
         tiny.weights_of(copy)
     assert not (tmp_path / "touched").exists()
+    torch.save(tiny.load_reference(folder).state_dict(), path)
+    assert_predicts_as(copy, folder)
 
 
 def test_the_line_that_converts_the_oldest_bin_format_works(copy, folder):
@@ -241,7 +243,7 @@ def test_an_adapter_beside_weights_is_refused_until_it_is_moved(copy, hub, file)
     (copy / file).write_text('{"peft_type": "LORA"}')
     hub.models["owner/base"] = copy
     for path in (copy, "owner/base"):
-        with pytest.raises(UserError, match=f"holds an adapter.*Merge it.*move {re.escape(file)} out"):
+        with pytest.raises(UserError, match=f"holds an adapter.*Merge it.*a folder that lacks {re.escape(file)}"):
             minirl.Model(path)
     (copy / file).unlink()
     assert_predicts_as(copy, copy)
@@ -255,8 +257,12 @@ def test_an_adapter_alone_or_among_the_weights_is_named(copy, hub, tmp_path):
         with pytest.raises(UserError, match=r"holds an adapter.*Merge it.*base model is owner/base"):
             minirl.Model(path)
     rewrite(copy, lambda tensors: tensors | {"model.layers.0.mlp.up_proj.lora_A.default.weight": torch.ones(4, 64)})
-    with pytest.raises(UserError, match=r"holds an adapter.*lora_A"):
+    with pytest.raises(UserError, match=r"holds an adapter.*lora_A.*give the merged folder"):
         minirl.Model(copy)
+    merged = tiny.load_reference(copy)  # either tool adds the adapter's product to the weights, and saves only those
+    merged.model.layers[0].mlp.up_proj.weight.data += torch.full((104, 4), 0.01) @ torch.ones(4, 64)
+    merged.save_pretrained(copy)
+    assert_predicts_as(copy, copy)
 
 
 @pytest.mark.parametrize(
@@ -311,3 +317,18 @@ def test_the_shards_of_verl_are_refused_with_its_merger(folder, tmp_path, given)
     (tmp_path / "actor/model_world_size_8_rank_0.pt").touch()
     with pytest.raises(UserError, match=rf"verl\.model_merger merge --backend fsdp --local_dir {tmp_path}/actor "):
         read_source("model.path", str(tmp_path / given))
+    merged = shutil.copytree(tmp_path / "actor/huggingface", tmp_path / "actor/merged")  # as the merger writes it
+    tiny.load_reference(folder).save_pretrained(merged)
+    assert_predicts_as(merged, folder)
+
+
+@pytest.mark.parametrize("change", ["config", "tensors"])
+def test_a_tensor_that_the_config_lacks_is_refused_until_either_is_changed(copy, edit_json, change):
+    edit_json(copy / "config.json", num_hidden_layers=1, layer_types=...)
+    with pytest.raises(UserError, match=r"Give the config\.json of these weights, or save them again without"):
+        minirl.Model(copy)
+    if change == "config":
+        edit_json(copy / "config.json", num_hidden_layers=2)
+    else:
+        rewrite(copy, lambda tensors: {name: x for name, x in tensors.items() if ".layers.1." not in name})
+    assert_predicts_as(copy, copy)

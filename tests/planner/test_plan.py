@@ -98,6 +98,10 @@ def test_an_evaluation_that_cannot_work_is_refused_with_its_setting(qwen):
         search.make_plan(dataclasses.replace(setup, eval_prompts=10_000))
     large = dataclasses.replace(setup, eval_prompts=5000)  # its tokens alone are 125 GB
     assert not search.fits(large, search.make_plan(large)) and "--eval.samples 32" in remedies(large)
+    fewer = dataclasses.replace(
+        setup_of(qwen, "1.5b", f"{LONG_EVALUATION} --eval.samples 32", machine), eval_prompts=5000
+    )
+    assert search.fits(fewer, search.make_plan(fewer))
 
 
 def test_the_table_counts_the_parameters_that_transformers_does(plan, qwen):
@@ -147,13 +151,24 @@ def test_a_7b_model_fits_one_gpu_only_with_enough_host_memory(plan):
         ("--gpus 8 --gpu-memory-gib 40 --rollout.max-new-tokens 100000", "--rollout.max-new-tokens"),
         ("--gpus 8 --gpu-memory-gib 40 --system.reduce update", "--system.reduce auto"),
         ("--gpus 2 --gpu-memory-gib 60 --system.optimizer-state card", "--optim.state 8bit"),
+        ("--gpus 8 --host-memory-gib 64 --run.keep-best 0", "--run.keep-checkpoints 0"),
+        (
+            "--gpus 16 --gpus-per-node 2 --gpu-memory-gib 40 --host-memory-gib 40 --system.sharding hybrid",
+            "--system.sh",
+        ),
+        ("--gpus 8 --gpu-memory-gib 40 --system.reduce update --system.kv-pool-tokens 2000000", "system.reduce, "),
+        ("--algorithm sft --gpus 8 --data.max-tokens 400000", "--data.max-tokens"),
     ],
 )
 def test_every_remedy_works(plan, flags, kind):
     remedies = plan("7b", flags)["remedies"]
     assert any(remedy.startswith(kind) for remedy in remedies)
     for remedy in remedies:
-        change = remedy if remedy.startswith("--") else f"--gpus {remedy.split()[0]}"
+        change = remedy
+        if remedy.endswith("such GPUs"):
+            change = f"--gpus {remedy.split()[0]}"
+        elif remedy.endswith("all at auto"):
+            change = " ".join(f"--{name} auto" for name in remedy.removesuffix(" all at auto").split(", "))
         assert plan("7b", f"{flags} {change}")["fits"]
 
 
