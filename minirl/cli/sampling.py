@@ -79,8 +79,7 @@ class Sampling:
         ranks.require_same(rows | commits | self.functions.code_hashes())
         self.warnings = [*self.functions.warnings, *context_warnings(setup)]
         with phase("preparing", probe=computing()), ranks.together():
-            length_flag = "--eval.max-new-tokens" if command == "eval" else "--rollout.max-new-tokens"
-            self._plan = search.plan_to_sample(setup, length_flag)
+            self._plan = search.plan_to_sample(setup, "eval" if command == "eval" else "rollout")
             self._plan.check_compiler()
             show_progress = ranks.is_rank0 and sys.stderr.isatty()
             self._weights = {role: source.weights(show_progress) for role, source in sources.items()}

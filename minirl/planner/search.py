@@ -69,16 +69,17 @@ def _fastest(setup: Setup, leanest: Plan) -> Plan:
     return best
 
 
-def plan_to_sample(setup: Setup, length_flag: str = "--eval.max-new-tokens") -> Plan:
+def plan_to_sample(setup: Setup, section: str = "rollout") -> Plan:
     """Return the plan with the largest sampler that fits, for when nothing is trained.
 
-    A reward model stays beside the sampler if there is room, and otherwise the two take turns.
+    A reward model stays beside the sampler if there is room, and otherwise the two take turns. Errors name the
+    `max_new_tokens` of this `section`.
     """
-    _refuse_the_impossible(setup)
+    _refuse_the_impossible(setup, f"{section}.max_new_tokens")
     if (needed := evaluation_bytes(setup)) > setup.machine.host_bytes:
         raise UserError(
             f"The completions could take {needed / GIB:.1f} GiB of host memory on each rank, and there are "
-            f"{setup.machine.host_bytes / GIB:.1f}. Lower --samples or {length_flag}."
+            f"{setup.machine.host_bytes / GIB:.1f}. Lower --samples or --{section}.max-new-tokens."
         )
     lean = next(_candidates(setup, lean=True))
     lean = replace(lean, micro_batch_tokens=max(_MICRO_BATCH_TOKENS[setup.machine.device][2], setup.longest))
@@ -196,15 +197,16 @@ def _dtype_and_attention(setup: Setup) -> tuple[Dtype, Kernels]:
     return dtype, "flash" if can_flash and system.attention != "portable" else "portable"
 
 
-def _refuse_the_impossible(setup: Setup) -> None:
+def _refuse_the_impossible(setup: Setup, length_setting: str = "") -> None:
     system = setup.config.system
     for role, setting in model_settings(setup.config).items():
         window = setup.model_configs[role].sliding_window
         if role != "reward_model" and window and setup.longest_for(role) > window:
+            length = length_setting or setup.length_setting(role)
+            limits = f"{length} or data.max_prompt_tokens" if setup.samples else "data.max_tokens"
             raise UserError(
                 f"{setting}: the model has a sliding_window of {window} tokens, which is not supported in longer "
-                f"sequences, and these can reach {setup.longest_for(role)}. "
-                f"Lower {setup.length_setting(role)}, data.max_prompt_tokens or data.max_tokens."
+                f"sequences, and these can reach {setup.longest_for(role)}. Lower {limits}."
             )
     if setup.machine.world_size % setup.shards:
         raise UserError(
@@ -221,6 +223,6 @@ def _refuse_the_impossible(setup: Setup) -> None:
     if setup.samples and system.kv_pool_tokens != "auto" and system.kv_pool_tokens < setup.longest_sampled:
         raise UserError(
             f"system.kv_pool_tokens is {system.kv_pool_tokens}, but the longest prompt and "
-            f"{setup.length_setting()} need {setup.longest_sampled}. "
+            f"{length_setting or setup.length_setting()} need {setup.longest_sampled}. "
             f"Raise it to {setup.longest_sampled}, or set it to auto."
         )

@@ -143,11 +143,13 @@ def test_an_adapter_of_another_architecture_is_refused(folder, adapter, tmp_path
 
 
 def test_missing_or_misplaced_tensors_are_named(folder, adapter, tmp_path):
-    tiny.write_adapter(adapter, folder)
+    reference = tiny.write_adapter(adapter, folder)
     model = shutil.copytree(folder, tmp_path / "model")
     save_file(load_file(model / "model.safetensors") | load_file(adapter / FILE), model / "model.safetensors")
-    with pytest.raises(UserError, match=r"holds an adapter among the base's weights.*lora_"):
+    with pytest.raises(UserError, match=r"holds an adapter among the base's weights.*lora_.*merge_and_unload"):
         minirl.Model(model)
+    reference.merge_and_unload().save_pretrained(model)
+    assert_predicts_as(model, reference)
     (adapter / FILE).unlink()
     with pytest.raises(UserError, match=f"but no {FILE}"):
         minirl.Model(adapter)
