@@ -27,6 +27,7 @@ WORKLOAD_CASES = {
     "sft": ("sft", 4, ""),
     "math-ppo": ("math", 4, ""),
     "long-7b": ("long-7b", 2, ""),
+    "math-lora": ("math", 4, "--lora.rank 32"),
     "math-40": ("math", 20, "--system.memory-limit-gib 40"),
 }
 # name: recipe, architecture, ranks (more than one are simulated), further flags
@@ -38,6 +39,9 @@ TRIAL_CASES = {
     "ppo-reward-model": ("ppo-reward-model", "Qwen2.5-7B", 8, "--reward.model {classifier}"),
     "sft-fp16": ("sft-fp16", "Qwen2.5-7B", 8, "--system.memory-limit-gib 31 --system.attention portable"),
     "grpo-14b": ("grpo-7b", "Qwen2.5-14B", 8, "--rollout.prompts-per-step 16 --rollout.max-new-tokens 1024"),
+    "lora-7b": ("lora-7b", "Qwen2.5-7B", 1, "--system.memory-limit-gib 21"),
+    "lora-32b": ("lora-7b", "Qwen2.5-32B", 1, ""),
+    "grpo-32b": ("grpo-32b", "Qwen2.5-32B", 16, "--system.memory-limit-gib 74"),
 }
 
 
@@ -54,6 +58,7 @@ def command(case: str, folder: Path, scratch: Path) -> list[Any]:
         "--model.path",
         scratch / "policy",
         "--run.trial-steps=2",
+        "--data.eval",  # none
         *more.format(classifier=scratch).split(),
     ]
     return ["-m", "minirl", "train", *flags] if ranks == 1 else [BENCH / "simulated.py", str(ranks), *flags]
@@ -80,6 +85,7 @@ def measure(case: str, folder: Path) -> dict[str, Any]:
             timed = {name: round(statistics.median(step[name] for step in steps), 2) for name in names}
         else:
             peak, retries = map(json.loads, re.search(r"Used: (\S+) GiB, with (\d+)", console).groups())
+            timed = {"decode_batch": float(batch) for batch in re.findall(r"(\S+) sequences decoded", console)}
     planned = float(re.search(r"(\S+) GiB at the peak", console)[1])
     result = {"case": case, "ok": peak <= planned <= MOST_ABOVE * peak and not retries}
     result |= {"planned_gib": planned, "peak_gib": peak, "allocator_retries": retries, **timed}

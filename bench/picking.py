@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from workload import WORKLOADS, config_of
@@ -31,25 +32,25 @@ ARCHITECTURE = WORKLOADS["math"].architecture
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def make_runner(cut: dict[str, float]) -> Runner:
+def make_runner(architecture: str, batch: int, settings: dict[str, Any]) -> Runner:
+    """`settings` are those of the `rollout` section."""
     with tempfile.TemporaryDirectory() as folder:
-        config_of(ARCHITECTURE).save_pretrained(folder)
+        config_of(architecture).save_pretrained(folder)
         model_config, device = Architecture.read(Path(folder, "config.json")), torch.device(DEVICE)
     softmax = Softmax(1.0, range(model_config.vocab_size), model_config.vocab_size, device)
-    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float32
-    cache = KVCache(model_config, BATCH * (KEYS + MAX_STEPS), dtype, device)
+    config, dtype = RolloutConfig(**settings), torch.bfloat16 if DEVICE == "cuda" else torch.float32
+    cache = KVCache(model_config, batch * (KEYS + MAX_STEPS), dtype, device)
     for keys, values in cache.layers:
         keys.normal_(), values.normal_()
-    runner = Runner(
-        InferenceModel(model_config, dtype, device), cache, SamplingParams.of(RolloutConfig(**cut), softmax), BATCH
-    )
+    model = InferenceModel(model_config, dtype, device, config.weights == "int8")
+    runner = Runner(model, cache, SamplingParams.of(config, softmax), batch)
     weights = on_meta(model_config).named_parameters()
     runner.load((name, torch.normal(float("norm" in name), 0.02, w.shape, device=device)) for name, w in weights)
     return runner
 
 
-def milliseconds(runner: Runner) -> float:
-    cursors = [Cursor(0, 0, row * (KEYS + MAX_STEPS), KEYS, KEYS + MAX_STEPS - 1, row) for row in range(BATCH)]
+def milliseconds(runner: Runner, batch: int) -> float:
+    cursors = [Cursor(0, 0, row * (KEYS + MAX_STEPS), KEYS, KEYS + MAX_STEPS - 1, row) for row in range(batch)]
     times = []
     for _ in range(REPEATS):
         began = time.perf_counter()
@@ -59,7 +60,7 @@ def milliseconds(runner: Runner) -> float:
 
 
 def main() -> None:
-    results = {name: milliseconds(make_runner(cut)) for name, cut in CUTS.items()}
+    results = {name: milliseconds(make_runner(ARCHITECTURE, BATCH, cut), BATCH) for name, cut in CUTS.items()}
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"
     print(json.dumps({"device": device, "milliseconds": results}))
     if max(results.values()) > BAR * results["plain"]:

@@ -19,6 +19,7 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
@@ -39,18 +40,29 @@ Run = dict[str, Any]
 
 
 def train(case: str, variant: str, seed: int, model: str) -> Run:
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        if variant == "nearest":
-            stack.enter_context(mock.patch.dict("minirl.model.rounding._DROPPED_BITS", clear=True))
-        common = {"model.path": model, "run.dir": folder, "run.seed": seed, "system.dtype": VARIANTS[variant]}
+    with mock.patch.dict("minirl.model.rounding._DROPPED_BITS", clear=variant == "nearest"):
+        settings = CASES[case] | {"system.dtype": VARIANTS[variant]}
+        return {"case": case, "variant": variant} | train_quickstart("quickstart", settings, seed, model)
+
+
+def train_quickstart(recipe: str, settings: dict[str, Any], seed: int, model: str) -> Run:
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+        common = {"model.path": model, "run.dir": folder, "run.seed": seed}
         common |= {"run.keep_checkpoints": 0, "reward.workers": 1, "system.memory_limit_gib": 5.0}
-        minirl.train(minirl.configure("quickstart", common | CASES[case]))
+        minirl.train(minirl.configure(recipe, common | settings))
         lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     gc.collect()  # the process goes on to other runs
     accuracy = [(line["step"], line["eval_reward"]) for line in lines if "eval_reward" in line]
     gaps = [line["logprob_gap"] for line in lines if line.get("logprob_gap") is not None]
-    return {"case": case, "variant": variant, "seed": seed, "accuracy": accuracy, "logprob_gaps": gaps}
+    return {"seed": seed, "accuracy": accuracy, "logprob_gaps": gaps}
+
+
+def side_by_side(work: Callable[..., Run], tasks: Iterable[tuple[Any, ...]], jobs: int) -> Iterator[Run]:
+    """Yield the result for each task's arguments as it finishes."""
+    os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        for finished in as_completed([pool.submit(work, *task) for task in tasks]):
+            yield finished.result()
 
 
 def cases_in(runs: list[Run]) -> list[str]:
@@ -110,14 +122,12 @@ def main() -> None:
     if args.seeds < 2 or not {"fp32", "bf16"} <= set(args.variants):
         parser.error("the comparison takes fp32, bf16 and at least two seeds")
 
-    os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
+    # The slowest go first: the longer case, and fp32.
+    tasks = itertools.product(sorted(args.cases, reverse=True), args.variants, range(args.seeds), [args.model])
     runs = []
-    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        # The slowest go first: the longer case, and fp32.
-        tasks = itertools.product(sorted(args.cases, reverse=True), args.variants, range(args.seeds))
-        for finished in as_completed([pool.submit(train, *task, args.model) for task in tasks]):
-            runs.append(finished.result())
-            print(json.dumps(runs[-1]), flush=True)
+    for run in side_by_side(train, tasks, args.jobs):
+        runs.append(run)
+        print(json.dumps(run), flush=True)
     report(runs, args.output)
     if found := misses(runs):
         sys.exit("\n".join(found))

@@ -61,6 +61,7 @@ CASES = {
     ),
     "math-ppo": Case("math", is_within_limit=times_math(2)),
     "math-stop": Case("math", ("--rollout.stop", *STOP_STRINGS), times_math(1.03)),
+    "math-lora": Case("math", ("--lora.rank=32",), times_math(1.15)),
     "math-slow-reward": Case(
         "math", (f"--reward.functions={BENCH / 'reward.py'}:slow_parity", "--reward.workers=8"), times_math(1.1)
     ),

@@ -181,6 +181,8 @@ class Run:
         if job.config.run.trial_steps:
             used = f"{metrics['peak_gib']:.1f} GiB, with {metrics['allocator_retries']} allocator retries"
             say(f"The trial passed. Planned: {plans.peak(job.setup, job.plan)}. Used: {used}.")
+            if "decode_batch" in metrics:
+                say(f"On average, {metrics['decode_batch']:.1f} sequences decoded at once.")
             return
         if partial_rollouts := getattr(self._state, "partial_rollouts", None):
             left = len(set(partial_rollouts.groups))

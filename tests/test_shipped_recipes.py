@@ -40,7 +40,7 @@ def model_with(words, path):
 def test_a_recipe_runs(shipped, folder, tmp_path, name):
     model = shutil.copytree(folder, tmp_path / "model")
     flags = []
-    if name == "gsm8k":
+    if (CONFIGS / "gsm8k" / f"{name}.toml").exists():
         tiny.write_rows(tmp_path / "rows.jsonl", [{"question": "w10", "answer": "6 * 3 = 18\n#### 18"}] * 4)
         flags = ["--data.train", "rows.jsonl", "--data.eval", "rows.jsonl"]
     if name == "calculator":

@@ -23,7 +23,7 @@ _MICRO_BATCH_TOKENS = {"cuda": (1024, 2048, 3072, 4096, 6144, 8192, 12288, ENOUG
 MAX_DECODE_BATCH = {"cuda": 1024, "cpu": 64}
 _EVALUATION_BATCH = 64
 _YOUNG_TOKENS = 1024  # under any limit, a batch is wide enough to fill the KV cache with completions this long
-_CACHE_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)  # of the sequences that could run at once
+_CACHE_SHARES = (0, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 7 / 8, 1)  # of the sequences that could run at once
 
 
 def make_plan(setup: Setup) -> Plan:

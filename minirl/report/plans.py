@@ -62,8 +62,11 @@ def cause(setup: Setup, plan: Plan) -> str:
 
 
 def decoding_at_once(setup: Setup, plan: Plan) -> int:
-    """Return how many of a rank's sequences decode at once at full length. Shared prompts make room for more."""
-    return min(setup.episodes, plan.decode_batch, plan.kv_pool_tokens // setup.longest)
+    """Return how many of a rank's sequences decode at once at full length. A group shares its prompt."""
+    rollout, prompt = setup.config.rollout, setup.longest_row
+    groups, rest = divmod(plan.kv_pool_tokens, prompt + rollout.group_size * rollout.max_new_tokens)
+    in_the_cache = groups * rollout.group_size + max(rest - prompt, 0) // rollout.max_new_tokens
+    return min(setup.episodes, plan.decode_batch, in_the_cache)
 
 
 def decoding(setup: Setup, plan: Plan) -> str:
