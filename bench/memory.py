@@ -85,7 +85,8 @@ def measure(case: str, folder: Path) -> dict[str, Any]:
             timed = {name: round(statistics.median(step[name] for step in steps), 2) for name in names}
         else:
             peak, retries = map(json.loads, re.search(r"Used: (\S+) GiB, with (\d+)", console).groups())
-            timed = {"decode_batch": float(batch) for batch in re.findall(r"(\S+) sequences decoded", console)}
+            if batch := re.search(r"(\S+) sequences decoded", console):
+                timed = {"decode_batch": float(batch[1])}
     planned = float(re.search(r"(\S+) GiB at the peak", console)[1])
     result = {"case": case, "ok": peak <= planned <= MOST_ABOVE * peak and not retries}
     result |= {"planned_gib": planned, "peak_gib": peak, "allocator_retries": retries, **timed}

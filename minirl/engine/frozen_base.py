@@ -33,8 +33,8 @@ def load_whole_base(
 class StartingPolicy:
     """The reference of a LoRA run. It is the policy's own model, run with a frozen copy of its first adapters.
 
-    New adapters have B = 0, and then this is the base. They are run even so, which takes the same compiled code and
-    rounds in the same way as the policy, so the KL starts at exactly 0.
+    New adapters have B = 0, and then this is the base. They are run even so, which takes the policy's compiled code
+    and rounds as that does.
     """
 
     role: Role = "reference"

@@ -7,6 +7,7 @@ adds up their parts in a fixed order, so that the result repeats.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,34 +15,36 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_MAX_SPLITS = 8
 _MAX_SPLIT_TILES = 4096
+_STAGES = 3  # with more, the largest tile would not fit the shared memory of a consumer GPU
 
 
 class Tiling(NamedTuple):
     tokens: int
     rows: int
-    splits: int
     warps: int
-    stages: int
+    per_processor: int
+    """How many such programs it pays to have on each of the GPU's processors."""
+    least_groups: int
+    """With fewer in a split, adding up the parts would cost more than the split gains."""
+
+
+# These were the fastest for Qwen2.5-7B's matrices on an H100.
+_TILINGS = (Tiling(16, 64, 4, 4, 4), Tiling(32, 64, 4, 4, 4), Tiling(64, 64, 4, 3, 7), Tiling(128, 128, 8, 1, 7))
 
 
 def multiply_into(out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, out_scale: float | None) -> None:
     """Set out [T, N] to x [T, K] @ W.T, plus `out_scale` times its old value if that is given. All are contiguous."""
     (tokens, width), (groups, rows, group) = x.shape, codes.shape
-    tiling = _tiling(tokens, rows, groups, torch.cuda.get_device_properties(x.device).multi_processor_count)
-    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows), tiling.splits
-    parts = x.new_empty((tiling.splits, tokens, rows) if tiling.splits > 1 else 0, dtype=torch.float32)
+    tiling = next((tiling for tiling in _TILINGS if tiling.tokens >= tokens), _TILINGS[-1])
+    tiles = triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows)
+    programs = tiling.per_processor * torch.cuda.get_device_properties(x.device).multi_processor_count
+    splits = max(1, min(programs // math.prod(tiles), groups // tiling.least_groups, _MAX_SPLITS))
+    parts = x.new_empty((splits, tokens, rows) if splits > 1 else 0, dtype=torch.float32)
     tensors = out, x, codes, scales, parts, _arrivals(x.device, torch.cuda.current_stream(x.device))
-    sizes = tokens, rows, width, group, tiling.tokens, tiling.rows, tiling.splits
-    _multiply[grid](*tensors, out_scale, *sizes, num_warps=tiling.warps, num_stages=tiling.stages)
-
-
-def _tiling(tokens: int, rows: int, groups: int, processors: int) -> Tiling:
-    tile_tokens = min(max(16, triton.next_power_of_2(tokens)), 128)
-    tile_rows = 64 if tile_tokens < 128 else 128
-    tiles = triton.cdiv(tokens, tile_tokens) * triton.cdiv(rows, tile_rows)
-    splits = max(1, min(2 * processors // tiles, groups // 4, 8))
-    return Tiling(tile_tokens, tile_rows, splits, warps=4 if tile_tokens < 128 else 8, stages=3)
+    sizes = tokens, rows, width, group, tiling.tokens, tiling.rows, splits
+    _multiply[(*tiles, splits)](*tensors, out_scale, *sizes, num_warps=tiling.warps, num_stages=_STAGES)
 
 
 @functools.cache
@@ -72,12 +75,15 @@ def _multiply(
     split, groups, channels = tl.program_id(2), tl.cdiv(width, group), tl.arange(0, group)
     inputs = x + token.to(tl.int64) * width + channels[:, None]
     total = tl.zeros([tile_rows, tile_tokens], tl.float32)
-    for number in range(split * groups // splits, (split + 1) * groups // splits):
+    first = split * groups // splits
+    next_scale = tl.load(scales + first * rows + row, mask=row < rows, other=0.0)
+    for number in range(first, (split + 1) * groups // splits):
         is_input = (token < tokens) & (number * group + channels[:, None] < width)
         xs = tl.load(inputs + number * group, mask=is_input, other=0.0)
         tile = tl.load(codes + (number * rows + row) * group + channels[None, :], mask=row < rows, other=0)
-        scale = tl.load(scales + number * rows + row, mask=row < rows, other=0.0)
-        total += tl.dot(tile.to(xs.dtype), xs) * scale.to(tl.float32)
+        scale = next_scale  # Triton fetches the two tiles ahead by itself, but nothing as narrow as these
+        next_scale = tl.load(scales + (number + 1) * rows + row, mask=(row < rows) & (number + 1 < groups), other=0.0)
+        total = tl.dot(tile.to(xs.dtype) * scale.to(xs.dtype), xs, total)
 
     places, mask = token.to(tl.int64) * rows + row, (token < tokens) & (row < rows)
     is_last = True

@@ -62,6 +62,18 @@ def test_a_product_of_any_size_is_that_of_the_rounded_weights(device, monkeypatc
         assert tiny.error(on_device, 3 * total.float() + product) < tolerance
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "width"), [(4608, 3584), (3584, 18944)])
+def test_the_kernel_repeats_itself_on_a_7b_models_matrices(rows, width):
+    weight = torch.randn(rows, width, device="cuda", dtype=torch.bfloat16)
+    matrix, expected = quantised(weight), through_8_bits(weight)
+    for tokens in (8, 24, 64, 128, 1000):
+        x = torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16)
+        first, *later = (matrix.linear(x, None) for _ in range(200))
+        assert tiny.error(first, x.float() @ expected.T) < 4e-3
+        assert all(torch.equal(each, first) for each in later)
+
+
 @pytest.mark.parametrize("lora", [None, SOME], ids=["whole", "lora"])
 @pytest.mark.parametrize("in_8_bits", [False, True], ids=["exact", "int8"])
 def test_the_samplers_model_equals_the_plain_one(tmp_path, device, lora, in_8_bits):
