@@ -89,6 +89,22 @@ def test_a_toy_reward_is_learned(train, tmp_path, algorithm):
     assert statistics.mean(line["reward"] for line in run.steps[-3:]) > 0.85
 
 
+def test_an_8_bit_sampler_whose_gap_grows_large_is_warned_of_and_a_resume_can_drop_it(
+    train, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("minirl.model.int8._LARGEST", 3)  # as if the weights had outliers
+    flags = "--algorithm", "distill", "--model.teacher", tiny.write_model(tmp_path / "same"), "--optim.lr", 0
+    run = train(*flags, "--rollout.weights", "int8", "--run.steps", 5)
+    assert 'A resume can set rollout.weights = "exact"' in capsys.readouterr().out
+    # The teacher is the policy, so only the sampler's own log-probabilities would show a KL.
+    assert (
+        max(abs(run.steps[-1][name]) for name in ("teacher_kl", "eval_teacher_kl"))
+        < 1e-6
+        < run.steps[-1]["logprob_gap"]
+    )
+    assert train("--rollout.weights", "exact", "--run.steps", 6).steps[-1]["logprob_gap"] < 1e-5
+
+
 def test_a_critic_learns_what_to_expect(train, tmp_path):
     (tmp_path / "reward.py").write_text("def even(completion, kind): return float(kind == 'varied')")
     run = train(*f"{PPO} --critic.lr 3e-3 --critic.solo-steps 99 --run.steps 20 --rollout.prompts-per-step 10".split())

@@ -24,6 +24,7 @@ NAMES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attentio
 SIZES = {
     "1.5b": (151936, 1536, 8960, 28, 12, 2),
     "7b": (152064, 3584, 18944, 28, 28, 4),
+    "32b": (152064, 5120, 27648, 64, 40, 8),
     "72b": (152064, 8192, 29568, 80, 64, 8),
 }
 GIB = 2**30
@@ -245,3 +246,41 @@ def test_a_plan_warns_of_episodes_beyond_the_context_as_a_run_does(folder, capsy
     for new_tokens, warns in [(8, False), (600, True)]:
         main(f"plan --model.path {folder} --data.max-prompt-tokens 8 --rollout.max-new-tokens {new_tokens}".split())
         assert ("the policy was made for 512" in capsys.readouterr().out) == warns
+
+
+def test_lora_holds_one_base_for_the_policy_the_critic_the_reference_and_the_sampler(plan):
+    found = plan("7b", "--algorithm ppo --lora.rank 32 --gpus 8")
+    rollout = found["phases"]["rollout"]
+    assert rollout["base"] == pytest.approx(7_615_616_512 * 2 / GIB)
+    assert rollout["critic"] + rollout["reference"] + rollout["sampler"] < 1
+    adapter_bytes = 80_740_352 * 2  # as PEFT counts them
+    assert [row["bytes"] for row in found["traffic"] if row["phase"] == "refresh"] == [adapter_bytes]
+
+
+@pytest.mark.parametrize("flags", ["--algorithm sft", "--rollout.weights int8"])
+def test_a_base_that_the_sampler_cannot_use_is_sharded(plan, flags):
+    base = plan("7b", f"{flags} --lora.rank 32 --gpus 8")["phases"]["update"]["base"]
+    assert base == pytest.approx(7_615_616_512 * 2 / 8 / GIB)
+
+
+def test_the_recipes_for_larger_models_fit_and_a_refusal_leads_to_them(plan):
+    assert plan("7b", "lora-7b --gpu-memory-gib 24")["decoding_at_once"] == 32
+    assert plan("32b", "lora-7b")["fits"]
+    assert plan("32b", "grpo-32b --gpus 16")["decoding_at_once"] == 16
+    exact = plan("32b", "grpo-32b --gpus 16 --rollout.weights exact")
+    assert exact["cause"].startswith("The most goes to the sampler's whole copy of the model, 61.0 GiB")
+    assert exact["remedies"] == ["--rollout.weights int8", "--lora.rank 32"]
+    assert plan("32b", "grpo-32b --gpus 16 --rollout.weights exact --lora.rank 32")["fits"]
+    [both] = [text for text in plan("32b", "--gpus 8 --gpu-memory-gib 64")["remedies"] if "lora" in text]
+    assert (
+        both == "--lora.rank 32 --rollout.weights int8" and plan("32b", f"--gpus 8 --gpu-memory-gib 64 {both}")["fits"]
+    )
+
+
+def test_a_plan_warns_if_few_of_a_steps_sequences_decode_at_once(plan):
+    flags = "--rollout.max-new-tokens 1000 --data.max-prompt-tokens 100 --system.kv-pool-tokens"
+    few, enough = (plan("1.5b", f"{flags} {tokens}") for tokens in (8100 + 3100, 8 * 8100))
+    assert (few["decoding_at_once"], enough["decoding_at_once"]) == (11, 64)
+    [warning] = few["warnings"]
+    assert warning.startswith("only 11 of a rank's 256 sequences") and warning.endswith("Raise system.kv_pool_tokens.")
+    assert not enough["warnings"]
