@@ -12,10 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minirl.model.attention import Attention
+from minirl.model.fused_adapters import FusedAdapters
 from minirl.model.int8 import Int8Matrix
 from minirl.model.lora import LoraLinear
 from minirl.model.rope import Rotation
-from minirl.model.transformer import Decoder, DecoderLayer
+from minirl.model.transformer import Decoder, DecoderLayer, concatenate
 
 
 def fuse_layers(decoder: Decoder, int8: bool = False) -> None:
@@ -52,14 +53,17 @@ class Matrix:
     """The weights of some linear layers, one below the other."""
 
     def __init__(self, linears: Sequence[nn.Linear]) -> None:
-        self._weight = _concatenate([linear.weight for linear in linears])
+        self._weight = concatenate([linear.weight for linear in linears])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self._weight]
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return F.linear(x, self._weight, bias)
 
-    def add_product(self, total: Tensor, x: Tensor, total_scale: float = 1.0) -> None:
-        """Set `total` to total_scale total + x W^T, which is rounded once."""
-        _add_product(total, x, self._weight, total_scale)
+    def add_product(self, total: Tensor, x: Tensor) -> None:
+        _add_product(total, x, self._weight)
 
 
 class _Projection:
@@ -67,8 +71,8 @@ class _Projection:
 
     def __init__(self, linears: Sequence[nn.Linear], matrix: Matrix | Int8Matrix) -> None:
         self._linears, self._matrix = linears, matrix
-        self._bias = None if linears[0].bias is None else _concatenate([linear.bias for linear in linears])
-        self._adapters = _Adapters(linears) if any(isinstance(linear, LoraLinear) for linear in linears) else None
+        self._bias = None if linears[0].bias is None else concatenate([linear.bias for linear in linears])
+        self._adapters = FusedAdapters(linears) if any(isinstance(x, LoraLinear) for x in linears) else None
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         return self._project(x).split([linear.out_features for linear in self._linears], dim=-1)
@@ -82,40 +86,11 @@ class _Projection:
     def _project(self, x: Tensor) -> Tensor:
         if self._adapters is None:
             return self._matrix.linear(x, self._bias)
-        y = self._adapters(x)  # it comes first, as in `LoraLinear`
-        self._matrix.add_product(y, x, self._adapters.scale)
-        return y if self._bias is None else y + self._bias
-
-
-class _Adapters:
-    """Runs the adapters of several linear layers as one: the A's are stacked, and the B's lie along a diagonal."""
-
-    def __init__(self, linears: Sequence[nn.Linear]) -> None:
-        adapted = [linear for linear in linears if isinstance(linear, LoraLinear)]
-        self.scale, rank = adapted[0].scale, adapted[0].lora_A.out_features
-        self._a = _concatenate([linear.lora_A.weight for linear in adapted])
-        sizes = [linear.out_features for linear in linears]
-        self._b = nn.Parameter(self._a.new_zeros(sum(sizes), len(self._a)), requires_grad=False)
-        rows = dict(zip(linears, self._b.split(sizes), strict=True))
-        for number, linear in enumerate(adapted):
-            linear.lora_B.weight.data = rows[linear].split(rank, dim=1)[number].copy_(linear.lora_B.weight.detach())
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """Return x A^T B^T, without the scale."""
-        return F.linear(F.linear(x, self._a), self._b)
-
-
-def _concatenate(parameters: Sequence[Tensor]) -> Tensor:
-    """Return the parameters as one, of which they become views. So they do in any other model that shares them."""
-    if len(parameters) == 1:
-        return parameters[0]
-    whole = torch.cat([parameter.detach() for parameter in parameters])
-    for parameter, part in zip(parameters, whole.split(list(map(len, parameters))), strict=True):
-        parameter.data = part
-    return nn.Parameter(whole, requires_grad=False)  # torch.compile holds a parameter's shape fixed
+        y = self._adapters.add_to_product(x, self._matrix.tensors)
+        return (y if self._bias is None else y + self._bias).to(x.dtype)
 
 
 @torch.library.custom_op("minirl::add_product", mutates_args=("total",))
-def _add_product(total: Tensor, x: Tensor, weight: Tensor, total_scale: float) -> None:
+def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> None:
     """This is an operator, because the compiler would copy `total` first. Those copies are 3% of a decode step."""
-    total.addmm_(x, weight.T, beta=total_scale)
+    total.addmm_(x, weight.T)

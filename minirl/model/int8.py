@@ -33,12 +33,16 @@ class Int8Matrix:
             del linear.weight
             linear.codes, linear.scales = _parameter(codes), _parameter(scales)
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self._codes, self._scales]
+
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         y = _product(x, self._codes, self._scales)
         return y if bias is None else y + bias
 
-    def add_product(self, total: Tensor, x: Tensor, total_scale: float = 1.0) -> None:
-        _add_product(total, x, self._codes, self._scales, total_scale)
+    def add_product(self, total: Tensor, x: Tensor) -> None:
+        _add_product(total, x, self._codes, self._scales)
 
 
 def _parameter(tensor: Tensor) -> nn.Parameter:
@@ -70,30 +74,24 @@ def plain_product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     return torch.cat([F.linear(x.float(), weight[:, : x.shape[1]]) for weight in weights], dim=1)
 
 
-def _multiply_into(out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, out_scale: float | None) -> None:
-    """Set `out` to the product, plus `out_scale` times its old value if that is given."""
+def multiply_into(out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, accumulate: bool = False) -> Tensor:
+    """Set `out` to the product, or add that to it, and return it."""
     if uses_flash(x.device):
-        from minirl.model.int8_kernel import multiply_into  # Triton comes only with torch's CUDA builds
+        from minirl.model import int8_kernel  # Triton comes only with torch's CUDA builds
 
-        multiply_into(out, x.contiguous(), codes, scales, out_scale)
-    else:
-        out.copy_(plain_product(x, codes, scales) + (0 if out_scale is None else out_scale * out.float()))
+        int8_kernel.multiply_into(out, x.contiguous(), codes, scales, accumulate)
+        return out
+    return out.copy_(plain_product(x, codes, scales) + (out if accumulate else 0))
 
 
 @torch.library.custom_op("minirl::int8_product", mutates_args=())
 def _product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    out = _empty_product(x, codes, scales)
-    _multiply_into(out, x, codes, scales, None)
-    return out
+    return multiply_into(x.new_empty(len(x), codes.shape[1]), x, codes, scales)
 
 
-def _empty_product(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    return x.new_empty(x.shape[0], codes.shape[1])
-
-
-_product.register_fake(_empty_product)
+_product.register_fake(lambda x, codes, scales: x.new_empty(x.shape[0], codes.shape[1]))
 
 
 @torch.library.custom_op("minirl::add_int8_product", mutates_args=("total",))
-def _add_product(total: Tensor, x: Tensor, codes: Tensor, scales: Tensor, total_scale: float) -> None:
-    _multiply_into(total, x, codes, scales, total_scale)
+def _add_product(total: Tensor, x: Tensor, codes: Tensor, scales: Tensor) -> None:
+    multiply_into(total, x, codes, scales, accumulate=True)

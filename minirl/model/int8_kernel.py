@@ -17,25 +17,30 @@ from torch import Tensor
 
 _MAX_SPLITS = 8
 _MAX_SPLIT_TILES = 4096
-_STAGES = 3  # with more, the largest tile would not fit the shared memory of a consumer GPU
 
 
 class Tiling(NamedTuple):
     tokens: int
     rows: int
     warps: int
+    stages: int
     per_processor: int
     """How many such programs it pays to have on each of the GPU's processors."""
     least_groups: int
     """With fewer in a split, adding up the parts would cost more than the split gains."""
 
 
-# These were the fastest for Qwen2.5-7B's matrices on an H100.
-_TILINGS = (Tiling(16, 64, 4, 4, 4), Tiling(32, 64, 4, 4, 4), Tiling(64, 64, 4, 3, 7), Tiling(128, 128, 8, 1, 7))
+# These were the fastest for Qwen2.5-7B's matrices on an H100. Each also fits the shared memory of a consumer GPU.
+_TILINGS = (
+    Tiling(tokens=16, rows=32, warps=2, stages=5, per_processor=5, least_groups=7),
+    Tiling(tokens=32, rows=64, warps=4, stages=3, per_processor=4, least_groups=4),
+    Tiling(tokens=64, rows=64, warps=4, stages=3, per_processor=3, least_groups=7),
+    Tiling(tokens=128, rows=64, warps=4, stages=3, per_processor=2, least_groups=7),
+)
 
 
-def multiply_into(out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, out_scale: float | None) -> None:
-    """Set out [T, N] to x [T, K] @ W.T, plus `out_scale` times its old value if that is given. All are contiguous."""
+def multiply_into(out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, accumulate: bool) -> None:
+    """Set out [T, N] to x [T, K] @ W.T, or add that to it. All are contiguous."""
     (tokens, width), (groups, rows, group) = x.shape, codes.shape
     tiling = next((tiling for tiling in _TILINGS if tiling.tokens >= tokens), _TILINGS[-1])
     tiles = triton.cdiv(tokens, tiling.tokens), triton.cdiv(rows, tiling.rows)
@@ -44,7 +49,7 @@ def multiply_into(out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, out_sca
     parts = x.new_empty((splits, tokens, rows) if splits > 1 else 0, dtype=torch.float32)
     tensors = out, x, codes, scales, parts, _arrivals(x.device, torch.cuda.current_stream(x.device))
     sizes = tokens, rows, width, group, tiling.tokens, tiling.rows, splits
-    _multiply[(*tiles, splits)](*tensors, out_scale, *sizes, num_warps=tiling.warps, num_stages=_STAGES)
+    _multiply[(*tiles, splits)](*tensors, accumulate, *sizes, num_warps=tiling.warps, num_stages=tiling.stages)
 
 
 @functools.cache
@@ -61,7 +66,7 @@ def _multiply(
     scales: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
-    out_scale: tl.tensor | None,
+    accumulate: tl.constexpr,
     tokens: tl.tensor,
     rows: tl.constexpr,
     width: tl.constexpr,
@@ -83,7 +88,9 @@ def _multiply(
         tile = tl.load(codes + (number * rows + row) * group + channels[None, :], mask=row < rows, other=0)
         scale = next_scale  # Triton fetches the two tiles ahead by itself, but nothing as narrow as these
         next_scale = tl.load(scales + (number + 1) * rows + row, mask=(row < rows) & (number + 1 < groups), other=0.0)
-        total = tl.dot(tile.to(xs.dtype) * scale.to(xs.dtype), xs, total)
+        # To scale the tile and add inside the dot is a little faster. But on Hopper, Triton 3.6 then leaves that dot
+        # running while the next tile is widened into its registers, and now and then the result is wrong.
+        total += tl.dot(tile.to(xs.dtype), xs) * scale.to(tl.float32)
 
     places, mask = token.to(tl.int64) * rows + row, (token < tokens) & (row < rows)
     is_last = True
@@ -98,6 +105,6 @@ def _multiply(
             for part in tl.static_range(splits):
                 total += tl.load(parts + part * tokens * rows + places, mask=mask, cache_modifier=".cg")
     if is_last:
-        if out_scale is not None:
-            total += out_scale * tl.load(out + places, mask=mask).to(tl.float32)
+        if accumulate:
+            total += tl.load(out + places, mask=mask).to(tl.float32)
         tl.store(out + places, total, mask=mask)

@@ -8,9 +8,12 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from minirl.model.head import matmul_fp32
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,28 @@ class LoraLinear(nn.Linear):
         self.scale = spec.scale
 
     def forward(self, x: Tensor) -> Tensor:
-        # The base's product is added to the adapter's before it is rounded. Afterwards, a small one would be lost.
-        y = torch.addmm(self.lora_B(self.lora_A(x) * self.scale), x, self.weight.T)
-        return y if self.bias is None else y + self.bias
+        # The sum is made in fp32. Added to a product that is already rounded, a small adapter's would be lost.
+        y = _frozen_product(x, self.weight) + self.scale * self.lora_B(self.lora_A(x))
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
+
+
+@torch.library.custom_op("minirl::frozen_product", mutates_args=())
+def _frozen_product(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x W^T in fp32. This is an operator, because torch's own has no derivative."""
+    return matmul_fp32(x, weight.T)
+
+
+def _save_weight(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _input_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    [weight] = ctx.saved_tensors
+    return gradient.to(weight.dtype) @ weight, None
+
+
+_frozen_product.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32))
+_frozen_product.register_autograd(_input_gradient, setup_context=_save_weight)
 
 
 def add_adapters(model: nn.Module, spec: LoraSpec) -> None:

@@ -148,3 +148,13 @@ def set_parameters(model: nn.Module, parameters: Mapping[str, nn.Parameter | Non
     for name, parameter in parameters.items():
         module, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(module), attribute, parameter)
+
+
+def concatenate(parameters: Sequence[Tensor]) -> Tensor:
+    """Return the parameters as one, of which they become views. So they do in any other model that shares them."""
+    if len(parameters) == 1:
+        return parameters[0]
+    whole = torch.cat([parameter.detach() for parameter in parameters])
+    for parameter, part in zip(parameters, whole.split(list(map(len, parameters))), strict=True):
+        parameter.data = part
+    return nn.Parameter(whole, requires_grad=False)  # torch.compile holds a parameter's shape fixed

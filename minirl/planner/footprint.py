@@ -168,7 +168,7 @@ class _Memory:
             for layer in self._policy.distinct_layers
         )
         peaks: list[Bytes] = [
-            {"activations": prefill * self._itemsize},
+            {"activations": prefill * self._itemsize + self._lora_sums(self._policy, tokens)},
             {"buffers": self._cache_tensor() + 16 * plan.kv_pool_tokens},
             {"buffers": (2 * sizes.root + 3 * sizes.largest_layer) * self._itemsize + self._int8_chunk()},
             {"buffers": max(layer.matrix_elements for layer in self._policy.distinct_layers) * self._itemsize},
@@ -188,6 +188,7 @@ class _Memory:
         tokens = max(plan.scoring_tokens, indivisible * (2 if role == "reward_model" else 1))
         hidden = tokens * model_config.hidden_size * self._itemsize
         in_a_layer = 4 * hidden + (2 if self._compiled else 4) * self._mlp_tensor(model_config, tokens)
+        in_a_layer += self._lora_sums(model_config, tokens)
         in_the_head = 3 * hidden + self._logits(model_config, tokens) * (4 if self._compiled else 16)
         gathering_the_root = self._setup.sizes[role].sharded.root * self._itemsize
         is_offloaded = role in self._setup.frozen_models and plan.frozen_models == "host"
@@ -211,13 +212,14 @@ class _Memory:
             0 if model_config.scalar or model_config.lora else model_config.vocab_size * model_config.hidden_size
         )
         logits = self._logits(model_config, tokens) * (4 + itemsize if self._compiled else 24)
+        in_a_layer = 2 * self._mlp_tensor(model_config, tokens) + self._lora_sums(model_config, tokens)
         peaks: list[Bytes] = [
             {
                 "activations": inputs + kept + 3 * hidden,
                 "buffers": head_elements * 4 + max(logits, head_elements * itemsize),
             },
             {  # a checkpointed layer is recomputed once the later ones have freed what they kept
-                "activations": inputs + max([kept, *checkpointed]) + 2 * self._mlp_tensor(model_config, tokens),
+                "activations": inputs + max([kept, *checkpointed]) + in_a_layer,
                 "buffers": head_elements * itemsize + trainable.largest_layer * (itemsize + 8),
             },
             {"buffers": trainable.root * (itemsize + 4) + trainable.largest_layer * 4},
@@ -282,6 +284,10 @@ class _Memory:
 
     def _mlp_tensor(self, model_config: Architecture, tokens: int) -> float:
         return tokens * max(layer.intermediate_size for layer in model_config.distinct_layers) * self._itemsize
+
+    def _lora_sums(self, model_config: Architecture, tokens: int) -> float:
+        """Count the gate's and the up projection's products in fp32, which wait for their adapters' to be added."""
+        return 2 * self._mlp_tensor(model_config, tokens) * 4 / self._itemsize if model_config.lora else 0
 
     def _update_tokens(self) -> int:
         """Return the most tokens in an update, over all ranks."""

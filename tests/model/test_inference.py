@@ -58,8 +58,8 @@ def test_a_product_of_any_size_is_that_of_the_rounded_weights(device, monkeypatc
         tolerance = 4e-3 if device.type == "cuda" else 1e-6  # the output's own rounding
         assert tiny.error(first := matrix.linear(x.to(device), None), product) < tolerance
         assert torch.equal(matrix.linear(x.to(device), None), first)
-        matrix.add_product(on_device := total.to(device, copy=True), x.to(device), 3.0)
-        assert tiny.error(on_device, 3 * total.float() + product) < tolerance
+        matrix.add_product(on_device := total.to(device, copy=True), x.to(device))
+        assert tiny.error(on_device, total.float() + product) < tolerance
 
 
 @pytest.mark.gpu
@@ -69,9 +69,9 @@ def test_the_kernel_repeats_itself_on_a_7b_models_matrices(rows, width):
     matrix, expected = quantised(weight), through_8_bits(weight)
     for tokens in (8, 24, 64, 128, 1000):
         x = torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16)
-        first, *later = (matrix.linear(x, None) for _ in range(200))
+        first, *later = (matrix.linear(x, None) for _ in range(1000 if tokens < 1000 else 100))
         assert tiny.error(first, x.float() @ expected.T) < 4e-3
-        assert all(torch.equal(each, first) for each in later)
+        assert all(torch.equal(each, first) for each in later), tokens
 
 
 @pytest.mark.parametrize("lora", [None, SOME], ids=["whole", "lora"])
