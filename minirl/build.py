@@ -58,7 +58,7 @@ def build_and_train(job: Job[Any], ranks: Ranks) -> None:
 
 def _sharded_models(job: Job[Any], ranks: Ranks) -> dict[Role, ShardedModel]:
     models: dict[Role, ShardedModel] = {}
-    for role, source in job.sources.items():
+    for role, source in job.sources.items():  # the policy is first
         if job.setup.runs_on_the_policy(role):
             continue
         softmax, whole_base = _softmax(job, role, ranks), None

@@ -32,10 +32,11 @@ from minirl.data.tokenizer import Tokenizer
 from minirl.engine.ranks import Ranks
 from minirl.functions.in_process import code_hash
 from minirl.inputs import limit_setting, longest_prompt, read_data, start_functions, with_limit_from_rows
-from minirl.model.adapter import Adapter, AdapterDescription
+from minirl.model.adapter import NOTES_FILE, Adapter, AdapterDescription
 from minirl.model.architecture import Architecture
 from minirl.model.description import Description
-from minirl.model.sources import Source, find_sources
+from minirl.model.lora_export import how_to_merge
+from minirl.model.sources import Source, find_sources, merged_lines
 from minirl.model.start import Start
 from minirl.model.weights import Weights
 from minirl.planner import collectives, search, trial
@@ -83,7 +84,7 @@ class Job(Generic[Data]):
         return self.sources["policy"].tokenizer
 
     def start(self, role: Role) -> Start:
-        return Start(self.weights.get(role), self.config.run.seed, self.sources[role].adapter)
+        return Start(self.weights.get(role), self.config.run.seed, self.sources[role].start_adapter)
 
     def is_restored(self, role: Role) -> bool:
         """Return whether all of this model's weights come from a checkpoint, which has only those that learn."""
@@ -138,7 +139,7 @@ def _as_branch(job: Job[Any], ranks: Ranks) -> Job[Any]:
     with ranks.together():
         if "critic" in sources and "critic" not in branch.roles and job.config.critic.path == "policy":
             if job.config.lora.is_on:
-                sources["critic"] = replace(sources["critic"], adapter=Adapter.read(branch.checkpoint))
+                sources["critic"] = replace(sources["critic"], start_adapter=Adapter.read(branch.checkpoint))
             else:
                 weights["critic"] = Weights(branch.checkpoint, sources["critic"].stored, scalar=True)
                 sources["critic"] = sources["critic"].fitted_to(weights["critic"], "critic")
@@ -152,13 +153,12 @@ def _with_saved_heads(job: Job[Any], saved: Collection[str]) -> Job[Any]:
     was_tied = "policy/weight/lm_head.weight" not in saved
     for role, source in job.sources.items():
         model_config = source.model_config
+        may_be_tied = source.stored.tie_word_embeddings and not model_config.lora  # LoRA saves no output head
         if role == "critic" and "critic/weight/score.weight" in saved:
             model_config = replace(model_config, score_bias="critic/weight/score.bias" in saved)
-        elif model_config.lora:  # its output head is frozen, and so is not saved
-            pass
-        elif role == "policy" and not model_config.scalar and source.stored.tie_word_embeddings:
+        elif role == "policy" and not model_config.scalar and may_be_tied:
             model_config = replace(model_config, tie_word_embeddings=was_tied)
-        elif role == "reference" and source.setting == "model.path" and source.stored.tie_word_embeddings and was_tied:
+        elif role == "reference" and source.setting == "model.path" and may_be_tied and was_tied:
             model_config = replace(model_config, tie_word_embeddings=True)
         sources[role] = replace(source, model_config=model_config)
     description = replace(job.description, config_changes=sources["policy"].config_changes())
@@ -259,8 +259,8 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
             step_tokens = train.max_step_tokens
             end_ids += sorted({token for example in train.sample for token in example.end_ids} - set(end_ids))
     config = override(config, {limit_setting(config): train.limit})
-    if policy.adapter:  # the stored settings say what it decided
-        decided = {f"lora.{key}": value for key, value in vars(policy.adapter.spec).items()}
+    if policy.start_adapter:  # the stored settings say what it decided
+        decided = {f"lora.{key}": value for key, value in vars(policy.start_adapter.spec).items()}
         config = override(config, {name: value for name, value in decided.items() if not config.is_set(name)})
     if config.run.epochs:
         config = override(config, {"run.steps": math.ceil(round(config.run.epochs * steps_per_epoch, 9))})
@@ -299,10 +299,9 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
     config_changes, template = sources["policy"].config_changes(), policy.tokenizer.replaced_template
     description = Description(files, config_changes, end_ids, dtype, template, policy.pad_token)
     if (lora := policy.model_config.lora) and weights:
-        adapter = AdapterDescription(
-            lora, policy.path, weights["policy"].base_fingerprint(), policy.model_config.scalar
-        )
-        description = replace(description, adapter=adapter)
+        fingerprint, earlier = weights["policy"].base_fingerprint(), policy.merged().location.merged_adapters()
+        adapter = AdapterDescription(lora, policy.path, fingerprint, earlier, policy.model_config.scalar)
+        description = replace(description, adapter=replace(adapter, is_stacked=bool(policy.location.adapters)))
     folder = RunFolder(Path(config.run.dir))
     return Job(config, sources, weights, description, train, held_out, functions, objectives, setup, plan, folder)
 
@@ -353,6 +352,8 @@ def _introduce(job: Job[Data], changed: list[str]) -> None:
     if job.branch:
         start = f"branching at step {job.branch.step} from {config.run.resume_from}"
     say(introduction(job.setup, job.plan, job.train, job.held_out, start, warnings))
+    for line in merged_lines(job.sources):
+        say(f"merged  {line}")
     if not config.is_set(limit_setting(config)):
         say(f"limit   {limit_setting(config)} = {job.train.limit}, chosen from the rows")
     for line in kept_lines(config):
@@ -376,6 +377,10 @@ def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None
         raise UserError(
             f"The run in {folder.path} has finished, and has no checkpoint to go on from. "
             f"To train {folder.model} further, give it as --model.path, with another --run.dir."
+        )
+    if config.lora.is_on and (folder.adapter / NOTES_FILE).exists() and not job.resumed:
+        raise UserError(
+            f"The run in {folder.path} has trained its adapter, and lacks only the merge. {how_to_merge(folder.path)}"
         )
     if job.resumed:
         fingerprints.check_frozen(job.resumed, job.provenance, config)

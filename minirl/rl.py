@@ -86,10 +86,10 @@ def train_step(parts: Parts, config: Config, state: State, step: int) -> tuple[S
     ref_logprobs = score(parts.reference, episodes) if parts.reference else None
     teacher_logprobs = score(parts.teacher, episodes) if parts.teacher else None
     values = score(critic.model, episodes) if critic else None
-    old_logprobs = score(policy.model, episodes) if config.rescores_samples else None
-    scored = replace(episodes, logprobs=old_logprobs) if old_logprobs else episodes
     rewards = final_rewards(episodes, config.reward, config.rollout.max_new_tokens)
-    inputs = AdvantageInputs(scored, rewards, ref_logprobs, teacher_logprobs, values)
+    inputs = AdvantageInputs(episodes, rewards, ref_logprobs, teacher_logprobs, values)
+    if config.rescores_samples:  # an 8-bit sampler's log-probabilities are too coarse for a KL reward or a teacher
+        inputs = replace(inputs, episodes=replace(episodes, logprobs=score(policy.model, episodes)))
     advantages, returns = parts.compute_advantages(inputs, loss_config)
     with phase("report"), parts.ranks.together():
         metrics = parts.log.training(step, rollouts, advantages)
@@ -100,8 +100,7 @@ def train_step(parts: Parts, config: Config, state: State, step: int) -> tuple[S
     # The old policy is the one that began the step, as the trainer computes it. The first update starts from
     # it, so only the later ones need a pass. (`episodes.logprobs` are the sampler's, and differ by rounding.)
     later_rows = sorted({row for batch in batches[1:] for row in batch.policy_rows})
-    if policy_learns and later_rows and not old_logprobs:
-        old_logprobs = score(policy.model, episodes, later_rows)
+    old_logprobs = score(policy.model, episodes, later_rows) if policy_learns and later_rows else None
 
     policy_updates, critic_updates = [], []
     for number, batch in enumerate(batches):

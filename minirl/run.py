@@ -13,7 +13,7 @@ from minirl.checkpoint.state import storable
 from minirl.engine.export import export, gather_to_rank0
 from minirl.engine.learner import Learner
 from minirl.engine.ranks import Ranks
-from minirl.model.lora_export import export_lora
+from minirl.model.lora_export import LoraExport
 from minirl.prepare import Job
 from minirl.report import plans
 from minirl.report.hub import upload
@@ -47,6 +47,8 @@ class Run:
         self._checkpoints = Checkpoints(
             job.config, job.folder, self._optimizers, job.description, job.provenance, ranks
         )
+        writes_adapter = job.description.adapter and ranks.is_rank0
+        self._lora_export = LoraExport(job.sources["policy"], job.description) if writes_adapter else None
         self._tracing = contextlib.ExitStack()
         # As of the last finished step:
         self._state: Any = None
@@ -174,7 +176,9 @@ class Run:
             return
         with phase("export"):
             tensors = gather_to_rank0(self._policy.trainable_parameters(), ranks)
-            ranks.on_rank0(export_lora, job.folder.path, tensors, job.sources["policy"], job.description, ranks.device)
+            with ranks.together():
+                if self._lora_export:
+                    self._lora_export.write_both(job.folder.path, tensors, ranks.device)
 
     def _say_last_words(self) -> None:
         job, metrics = self._job, self._metrics

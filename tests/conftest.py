@@ -12,6 +12,8 @@ from huggingface_hub import constants
 from minirl.cli import main
 from minirl.report.reporter import Reporter
 from minirl.utils.errors import UserError
+from minirl.utils.phases import watched_by
+from minirl.watchdog.progress import progress
 
 pytest.register_assert_rewrite("tests.tiny", "tests.engine.audit", "tests.engine.faults")
 from tests import tiny  # noqa: E402
@@ -35,6 +37,25 @@ def pytest_runtest_setup(item):
 def no_curves(monkeypatch):
     """They take longer to draw than a tiny run takes to train."""
     monkeypatch.setattr(Reporter, "draw_curves", lambda self: None)
+
+
+class Unwatched(contextlib.ExitStack):
+    """Stands in for `Heartbeat`. The rank still follows its own progress, but starts no watchdog."""
+
+    connecting = staticmethod(contextlib.nullcontext)
+    configure = follow = wait_for_other_nodes = staticmethod(lambda *_: None)
+
+    def __enter__(self):
+        progress.reset()
+        self.callback(progress.reset)
+        self.enter_context(watched_by(progress))
+
+
+@pytest.fixture(autouse=True)
+def no_watchdog(request, monkeypatch):
+    """Its process costs as much as a tiny run in this one. Jobs under torchrun always have it, and so do GPU tests."""
+    if not request.node.get_closest_marker("gpu") and request.path.parent.name not in ("watchdog", "released"):
+        monkeypatch.setattr("minirl.watchdog.heartbeat.Heartbeat", lambda *_: Unwatched())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -115,7 +115,6 @@ def replay(run, folder):
         with torch.no_grad():
             for e in episodes:
                 e.old, e.values = logprobs(policy.model, e)[0].tolist(), values(e).tolist()
-                e.own = e.old if config.rollout.weights == "int8" else e.logprobs
                 e.reference, e.teacher = (logprobs(model, e)[0].tolist() for model in frozen)
         line, logged = set_advantages(episodes, config, kl_coef), defaultdict(list)
         for groups in split_groups(list(dict.fromkeys(e.group for e in everything)), optim, config.run.seed, step):
@@ -150,6 +149,7 @@ def set_advantages(episodes, config, kl_coef):
         overlong = max(0, (len(e.completion_ids) - 0.8 * limit) / (0.2 * limit))
         e.score = (e.reward or 0) - config.reward.overlong_penalty * overlong
         e.score -= config.reward.truncation_penalty * (e.finish == "length")
+        e.own = e.old if config.rollout.weights == "int8" else e.logprobs
         e.kl = [own - reference for own, reference in zip(e.own, e.reference, strict=True)]
     scored = [(e.group, e.score) for e in episodes if not hasattr(e, "failures")]
     for e in episodes:

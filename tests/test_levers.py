@@ -47,7 +47,7 @@ def test_each_lever_frees_its_memory_when_it_should(train, monkeypatch):
     def look(phase):
         runner, frozen = samplers[0]._runner, models["reference"].module.parameters()
         tensors = {
-            "sampler": list(runner._model.parameters()),
+            "sampler": list(runner._model.module.parameters()),
             "pool": runner._cache.layers[0],
             "gradients": [p.grad for p in models["policy"].module.parameters() if p.grad is not None],
             "reference": [] if phase == "reference" else map(local, frozen),  # in its own pass it is gathered

@@ -13,9 +13,11 @@ from safetensors.torch import load_file
 
 import minirl
 from minirl import recipe as recipes
+from minirl import run as run_module
 from minirl.checkpoint.tensor_files import names_in
 from minirl.cli import main
 from minirl.data.examples import Examples
+from minirl.utils.files import read_json
 from tests import plain, tiny
 from tests.test_algorithms import TOY
 
@@ -146,10 +148,15 @@ def test_a_checkpoint_has_only_what_learns_and_a_resume_equals_the_unbroken_run(
 
 def test_a_resume_follows_a_base_that_has_moved_and_refuses_another(train, base, folder, unbroken, capsys):
     train(*LORA, *KL, "--model.path", base, "--run.steps", 2)
-    kept = base.rename(base.with_name("moved"))
+    kept = shutil.copytree(base, base.with_name("moved"))
     tiny.write_model(base, spread=0.2)
     assert "its adapters were trained on them" in refusal(capsys, train, "--model.path", base)
     assert same_weights(train("--model.path", kept).path / "model", unbroken(*LORA, *KL).path / "model")
+    tiny.write_model(kept, spread=0.2)
+    assert "Put them back, or give another --run.dir" in refusal(capsys, train, "--model.path", kept, "--run.steps", 4)
+    assert len(train(*LORA, "--model.path", kept, "--run.steps", 1, name="another").steps) == 1
+    tiny.write_model(kept)
+    assert len(train("--model.path", kept, "--run.steps", 4).steps) == 4
 
 
 @pytest.mark.parametrize("checkpoints", [0, 2])
@@ -164,6 +171,8 @@ def test_a_base_that_is_gone_costs_only_the_merge(train, base, tmp_path, unbroke
     said = refusal(capsys, train, *LORA, *KL, *flags, checkpoints)
     expected = unbroken(*LORA, *KL).path
     assert same_weights(tmp_path / "run/adapter", expected / "adapter") and not (tmp_path / "run/model").exists()
+    if not checkpoints:
+        said = refusal(capsys, train, *LORA, *KL, *flags, checkpoints, "--model.path", moved)
     command = shlex.split(said.rpartition(": minirl ")[2])
     other = tiny.write_model(tmp_path / "other", spread=0.2)
     assert "are not the ones" in refusal(capsys, main, [*command[:-1], str(other)])
@@ -186,7 +195,7 @@ def test_a_checkpoint_exports_as_the_run_did(train, base, tmp_path, capsys, algo
     main(["export", str(path), "--base", str(moved)])
     for name, config in [("adapter", "adapter_config.json"), ("model", "config.json")]:
         assert same_weights(path / f"{name}-step-3", path / name)
-        assert (path / f"{name}-step-3" / config).read_text() == (path / name / config).read_text()
+        assert read_json(path / f"{name}-step-3" / config) == read_json(path / name / config)
 
 
 def test_a_run_without_lora_has_no_adapter_to_export(unbroken, tmp_path, capsys):
@@ -210,16 +219,60 @@ def test_lora_on_top_of_an_adapter_gives_one_that_peft_can_put_on_the_plain_base
     assert same_weights(run.path / "adapter-step-3", run.path / "adapter")
 
 
+def test_an_adapter_on_an_adapter_is_whole_or_refused_when_those_under_it_are_gone(
+    train, base, tmp_path, capsys, monkeypatch
+):
+    tiny.write_adapter(under := tmp_path / "under", base)
+    expected = train("--model.path", under, *LORA, name="expected").path
+    gather = run_module.gather_to_rank0
+    monkeypatch.setattr(
+        run_module, "gather_to_rank0", lambda *x: (shutil.rmtree(base), under.rename(tmp_path / "moved"), gather(*x))[2]
+    )
+    assert "could not be merged" in refusal(capsys, train, "--model.path", under, *LORA)
+    assert same_weights(tmp_path / "run/adapter", expected / "adapter")
+    command = ["export", str(expected), "--adapter"]
+    assert f"Give a copy of {under} as --base" in refusal(capsys, main, command)
+    assert "are not the ones" in refusal(capsys, main, [*command, "--base", str(expected / "model")])
+    tiny.write_model(base)
+    main([*command, "--base", str(tmp_path / "moved")])
+    assert same_weights(expected / "adapter-step-3", expected / "adapter")
+
+
+def test_an_adapter_brings_its_template_and_end_tokens(train, recipe, tmp_path, capsys):
+    (tmp_path / "own.jinja").write_text(tiny.TEMPLATE.replace("{{ eos_token }}", "</think>"))
+    sft = train(*LORA, *tiny.supervised("sft", tmp_path).split(), "--data.template", tmp_path / "own.jinja", name="sft")
+    run = train("--lora.path", sft.path / "adapter", "--run.steps", 1)
+    assert all(sample["prompt"].endswith("</think> assistant") for sample in run.samples)
+    assert read_json(run.path / "model/generation_config.json")["eos_token_id"] == [tiny.END, 4]
+    capsys.readouterr()
+    main(["preview", str(recipe), "--lora.path", str(sft.path / "adapter")])
+    assert "</think>" in capsys.readouterr().out
+
+
+def test_a_classifiers_adapter_is_no_policy(train, folder, tmp_path, capsys):
+    tiny.write_adapter(tmp_path / "judge", folder, head="SequenceClassification")
+    for setting in ("--model.path", "--lora.path"):
+        assert "is a classifier's" in refusal(capsys, train, setting, tmp_path / "judge")
+
+
 def test_a_branch_equals_the_unbroken_run_and_keeps_to_its_base_and_adapters(train, folder, tmp_path, unbroken, capsys):
     checkpoint = train(*LORA, *KL, "--run.steps", 2, name="first").path / "checkpoints/step-000002"
     branch = "--run.resume-from", checkpoint
-    assert same_weights(train(*branch).path / "adapter", unbroken(*LORA, *KL).path / "adapter")
     other = tiny.write_model(tmp_path / "other", spread=0.2)
     assert "Give the first run's as --model.path" in refusal(capsys, train, *branch, "--model.path", other, name="x")
+    assert "Leave it out" in refusal(capsys, train, *branch, "--lora.path", checkpoint, name="x")
+    assert same_weights(train(*branch, "--model.path", folder).path / "adapter", unbroken(*LORA, *KL).path / "adapter")
     for change in (["--lora.rank", 0], ["--lora.alpha", 7]):
         assert "give it as --model.path" in refusal(capsys, train, *branch, *change, name="x")
     assert train("--model.path", checkpoint, "--lora.rank", 0, "--run.steps", 1, name="x").steps[0]["loss"] is not None
     assert train(*branch, *PPO.split(), name="with-a-critic").steps[-1]["critic_grad_norm"] > 0
+
+
+def test_a_branch_keeps_the_adapter_that_its_reference_has(train, adapter, capsys):
+    checkpoint = train("--lora.path", adapter, *KL, "--run.steps", 1, name="first").path / "checkpoints/step-000001"
+    branch = "--run.resume-from", checkpoint, "--run.steps", 2
+    assert "Give the first run's as --lora.path" in refusal(capsys, train, *branch, "--lora.path", checkpoint)
+    assert train(*branch, "--lora.path", adapter).steps[-1]["kl"] > 0
 
 
 def test_an_unset_rate_is_ten_times_the_algorithms():
@@ -233,10 +286,11 @@ def test_an_unset_rate_is_ten_times_the_algorithms():
 
 
 def test_an_adapter_to_start_from_decides_the_shape(train, adapter, capsys):
-    assert "Give --lora.alpha 6.0." in refusal(capsys, train, "--lora.path", adapter, "--lora.alpha", 32)
-    stored = recipes.read(
-        train("--lora.path", adapter, "--lora.alpha", 6.0, "--run.steps", 0).path / "config.toml"
-    ).lora
+    flags = ["--lora.path", adapter, "--lora.rank", 2, "--lora.alpha", 32, "--lora.targets", "k_proj", "--run.steps", 0]
+    for _ in range(3):
+        flags += refusal(capsys, train, *flags).rpartition("Give ")[2].strip().removesuffix(".").split()
+    train(*flags, name="as-advised")
+    stored = recipes.read(train("--lora.path", adapter, "--run.steps", 0).path / "config.toml").lora
     assert (stored.rank, stored.alpha, stored.targets) == (4, 6, ("q_proj", "v_proj", "down_proj"))
 
 
@@ -246,18 +300,37 @@ def test_an_adapter_in_only_some_layers_can_be_trained_upon_but_not_further(trai
     assert train("--model.path", tmp_path / "some", *LORA, "--run.steps", 1).steps[0]["grad_norm"] > 0
 
 
-def test_an_adapter_is_never_added_twice(train, recipe, adapter, unbroken, tmp_path, capsys, monkeypatch):
+def test_an_adapter_is_never_added_twice(train, recipe, adapter, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    own = unbroken(*LORA, *KL).path
-    assert "are not the ones" in refusal(capsys, train, "--model.path", own / "model", "--lora.path", own / "adapter")
 
-    def reward(*flags):
-        main(["eval", str(recipe), "--json", "--output", str(tmp_path / f"{len(flags)}.jsonl"), *map(str, flags)])
-        return json.loads(capsys.readouterr().out)["reward"]
+    def logprobs(*flags):
+        output = tmp_path / f"{len(flags)}.jsonl"
+        main(["eval", str(recipe), "--output", str(output), *map(str, flags)])
+        return [value for line in output.read_text().splitlines() for value in json.loads(line)["logprobs"]]
 
     recipe.write_text(f'lora.path = "{adapter}"\n{recipe.read_text()}')
-    run = train()
+    run = train("--run.steps", 0)  # so its model is the base with the adapter
     copy = shutil.copytree(run.path / "model", tmp_path / "copy")
-    assert "give --lora.path ''" in refusal(capsys, reward, "--model.path", copy)
-    assert reward("--model.path", run.path / "model") == reward("--model.path", copy, "--lora.path", "")
-    assert reward() == pytest.approx(run.metrics[0]["eval_reward"])
+    assert logprobs("--model.path", copy) == pytest.approx(logprobs(), abs=1e-5)
+    for model, start in [
+        (copy, adapter),
+        (run.path / "adapter", adapter),
+        (copy, run.path / "adapter"),
+        (adapter, adapter),
+    ]:
+        said = refusal(capsys, train, "--model.path", model, "--lora.path", start, name="again")
+        assert "Give --lora.path '', and to train new adapters on it, --lora.rank 4." in said
+    again = train("--model.path", copy, "--lora.path", "", "--lora.rank", 4, "--run.steps", 0, name="again")
+    assert same_weights(again.path / "model", copy)
+
+
+def test_the_advice_for_a_wrong_lora_path_works(train, folder, unbroken, tmp_path, capsys):
+    own, other = unbroken(*LORA, *KL).path, tiny.write_model(tmp_path / "other", spread=0.2)
+    assert f"Its adapter is in {own}/adapter" in refusal(capsys, train, "--lora.path", own)
+    assert "Use a copy of those" in refusal(capsys, train, "--lora.path", own / "adapter", "--model.path", other)
+    assert "lora.targets is not set, but must be at least one" in refusal(capsys, train, *LORA, "--lora.targets")
+    assert "give it as model.path" in refusal(capsys, train, "--lora.path", own / "model")
+    for name, flags in enumerate(
+        [("--lora.path", own / "adapter"), ("--model.path", own / "model", *LORA, "--lora.targets", "q_proj")]
+    ):
+        assert same_weights(train(*flags, "--run.steps", 0, name=str(name)).path / "model", own / "model")

@@ -52,7 +52,7 @@ def test_a_16_bit_export_is_the_policy_that_was_sampled(train, folder, device, m
 
     def watched(self, weights):
         load(self, weights)
-        sampled.append({name: weight.cpu().clone() for name, weight in self._runner._model.named_parameters()})
+        sampled.append({name: weight.cpu().clone() for name, weight in self._runner._model.module.named_parameters()})
 
     monkeypatch.setattr(Scheduler, "load", watched)
     run = train("--system.dtype", dtype, *SMALL, device=device)

@@ -141,9 +141,9 @@ def _check_bases(
         settings["lora.path"] = "lora.path"
     for setting, earlier_setting in settings.items():
         if frozen.get(setting) != manifest.frozen.get(earlier_setting):
+            remedy = f"Give the first run's as --{setting}" if earlier_setting in manifest.frozen else "Leave it out"
             raise UserError(
-                f"The weights at {setting} are not those that the first run's adapters began with. "
-                f"Give the first run's as --{setting}."
+                f"The weights at {setting} are not those that the first run's adapters began with. {remedy}."
             )
 
 

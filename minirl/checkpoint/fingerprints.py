@@ -62,7 +62,7 @@ def take(
         found[f"the tokenizer of {source.setting}"] = _of_tokenizer(source.tokenizer)
         found[f"the chat template of {source.setting}"] = _of_template(source.tokenizer)
         found.setdefault(f"the weights at {source.setting}", of_weights(weights[role]))
-    if adapter := sources["policy"].adapter:
+    if adapter := sources["policy"].start_adapter:
         found["the adapter at lora.path"] = _hash(adapter.fingerprint())
     if loss_hash := code_hash([config.loss.advantage, config.loss.surrogate]):
         found[_CODE[2]] = _hash(loss_hash)
@@ -148,7 +148,7 @@ def of_frozen(sources: Mapping[Role, Source], weights: Mapping[Role, Weights]) -
     frozen: dict[str, int] = {}
     for role in _read_again(sources):
         frozen.setdefault(sources[role].setting, weights[role].fingerprint())
-    if adapter := sources["policy"].adapter:
+    if adapter := sources["policy"].start_adapter:
         frozen["lora.path"] = adapter.fingerprint()
     return frozen
 

@@ -68,7 +68,8 @@ class RunFolder:
             return None
         if forbidden := forbidden_changes(stored, config):
             lines = "".join(f"  {line}\n" for line in forbidden.values())
-            can_branch = not any(name.startswith("lora.") for name in forbidden)
+            has_other_adapters = any(name.startswith("lora.") for name in forbidden)
+            can_branch = not has_other_adapters and stored.method.head == config.method.head
             raise UserError(
                 f"run.dir {self.path} holds a run with other settings, which a resume cannot change:\n{lines}"
                 "To resume it, use its settings. To start a new run, give another --run.dir."

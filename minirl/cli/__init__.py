@@ -14,7 +14,7 @@ from tyro.constructors import PrimitiveConstructorSpec
 
 from minirl import __version__, launch, recipe
 from minirl.checkpoint.origin import with_origin
-from minirl.checkpoint.stored_settings import settings_of_run, with_stored
+from minirl.checkpoint.stored_settings import with_stored
 from minirl.config import Auto, Config, Dtype, EvalConfig, override
 from minirl.utils.console import say
 from minirl.utils.errors import SharedError, Stopped, UserError, suggest
@@ -226,7 +226,7 @@ def _eval(arguments: list[str]) -> None:
 
 def _eval_settings(words: list[str], flags: _EvalFlags) -> Config:
     """Return the settings, in which any flag about sampling wins over the recipe's `eval` section."""
-    config = _with_one_adapter(_settings(words, flags, "eval"), words)
+    config = _settings(words, flags, "eval")
     flagged = _flagged(words)
     for key in ("temperature", "top_p", "max_new_tokens"):
         if f"rollout.{key}" in flagged and f"eval.{key}" not in flagged:
@@ -257,7 +257,7 @@ def _generate(arguments: list[str]) -> None:
 
 def _generate_settings(words: list[str], flags: _GenerateFlags) -> Config:
     """Return the settings, with an `eval` section that samples as `rollout` says."""
-    config = _with_one_adapter(_settings(words, flags, "generate"), words)
+    config = _settings(words, flags, "generate")
     for name in sorted(_flagged(words)):
         if name.startswith("eval.") or name == "rollout.group_size":
             other = "samples" if name.endswith(("samples", "size")) else name.replace("eval.", "rollout.")
@@ -268,20 +268,6 @@ def _generate_settings(words: list[str], flags: _GenerateFlags) -> Config:
         how = "--rollout.top-k 0" if config.rollout.temperature else "a --rollout.temperature above 0"
         raise UserError(f"Greedy completions of a prompt are all the same. Leave out --samples, or give {how}.")
     return override(config, {"eval": EvalConfig(samples=flags.samples)})
-
-
-def _with_one_adapter(config: Config, words: list[str]) -> Config:
-    """Keep a recipe's `lora.path` from being added to a model that was trained from it, and so has it already."""
-    flagged = _flagged(words)
-    if not config.lora.path or "model.path" not in flagged or "lora.path" in flagged:
-        return config
-    trained_by = settings_of_run(Path(config.model.path))
-    if not trained_by or trained_by.lora.path != config.lora.path:
-        raise UserError(
-            "The recipe's lora.path may or may not belong on this --model.path. To sample from the model as it is, "
-            "give --lora.path ''. To add the adapter to it, give --lora.path again."
-        )
-    return override(config, {"lora.path": ""})
 
 
 def _flagged(words: list[str]) -> set[str]:

@@ -1,6 +1,5 @@
 """`minirl export`: a checkpoint as a Hugging Face folder, on the CPU and one file's worth of tensors at a time."""
 
-import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,13 @@ from torch import Tensor
 from minirl.checkpoint.files import CheckpointFolder, Manifest, merit
 from minirl.checkpoint.run_folder import RunFolder
 from minirl.data.tokenizer import Tokenizer
-from minirl.model.adapter import CONFIG_FILE, NOTES_FILE, Adapter, AdapterDescription
+from minirl.model.adapter import ADAPTER_CONFIG, NOTES_FILE, Adapter, AdapterDescription
 from minirl.model.architecture import Architecture
 from minirl.model.checkpoint_tensors import saved_tensors
 from minirl.model.description import Description, read_description_files
 from minirl.model.folder import write_model
-from minirl.model.lora_export import write_adapter, write_adapter_files, write_merged
-from minirl.model.sources import read_source
+from minirl.model.lora_export import LoraExport, write_adapter, write_merged
+from minirl.model.sources import Source, read_source
 from minirl.model.transformer import on_meta
 from minirl.utils.errors import UserError
 from minirl.utils.files import disk_errors, read_json, read_text
@@ -28,8 +27,9 @@ def export_checkpoint(
 ) -> Path:
     """Write the policy of a checkpoint, and return its folder. Only LoRA's merge needs another folder."""
     run = RunFolder(run_dir)
-    if step == "last" and not adapter_only and (run.adapter / NOTES_FILE).exists() and not run.model.exists():
-        return _merge(run.adapter, _unused(output or run.model), dtype_name, base)  # the run itself could not
+    has_final_adapter = step == "last" and not adapter_only and (run.adapter / NOTES_FILE).exists()
+    if has_final_adapter and not (run.model.exists() and run.checkpoints.steps()):
+        return _merge(run.adapter, _unused(output or run.model), dtype_name, base)
 
     number = _choose_step(run.checkpoints, step)
     checkpoint = run.checkpoints.of(number)
@@ -38,7 +38,7 @@ def export_checkpoint(
     manifest.verify(checkpoint, manifest.files)
     if step == "best" and not manifest.reward_version:  # the logs do not say which rewards an evaluation had
         _refuse_second_best(run_dir, manifest)
-    is_lora = (checkpoint / CONFIG_FILE).exists()
+    is_lora = (checkpoint / ADAPTER_CONFIG).exists()
     if (base or adapter_only) and not is_lora:
         raise UserError(f"{checkpoint} holds a whole model, and no adapter. Leave out --base and --adapter.")
     if is_lora and not adapter_only:
@@ -72,25 +72,30 @@ def _write_whole(checkpoint: Path, output: Path, description: Description, dithe
 
 
 def _write_adapter(checkpoint: Path, output: Path, description: Description, base: str) -> None:
-    adapter = Adapter.read(checkpoint)
-    tensors = {name: stored.read(slice(None)) for name, stored in adapter.tensors.items()}
-    about = AdapterDescription(adapter.spec, base or adapter.base, adapter.base_fingerprint, "score.weight" in tensors)
-    description, source = replace(description, adapter=about), None
-    with contextlib.suppress(UserError):  # an adapter can be written without its base
-        source = read_source("--base", about.base)
-    if source:
-        write_adapter(output.resolve(), tensors, description, source)
+    adapter, path = Adapter.read(checkpoint), output.resolve()
+    known = adapter.base_fingerprint, adapter.earlier_adapters
+    about = AdapterDescription(adapter.spec, base or adapter.base, *known, scalar="score.weight" in adapter.tensors)
+    description = replace(description, adapter=about)
+    if base or read_json(checkpoint / NOTES_FILE)["is_stacked"]:
+        LoraExport(_base_of(adapter, base), description).write_adapter(path, adapter.read_all())
     else:
-        write_adapter_files(output.resolve(), tensors, description)
+        write_adapter(path, adapter.read_all(), description)
+
+
+def _base_of(adapter: Adapter, base: str) -> Source:
+    """Return the model that the adapter was trained on, from where it was then or else from `base`."""
+    try:
+        source = read_source("The base model", base or adapter.base)
+        source.weights(show_progress=False).check_is_base_of(adapter)
+    except UserError as error:
+        raise UserError(f"{error}\nGive a copy of {adapter.base} as --base.") from None
+    return source
 
 
 def _merge(folder: Path, output: Path, dtype_name: str, base: str) -> Path:
     """Merge the adapter of a checkpoint, or a run's `adapter/`, into its base."""
     adapter = Adapter.read(folder)
-    try:
-        read_source("The base model", base or adapter.base).weights(show_progress=False).check_is_base_of(adapter)
-    except UserError as error:
-        raise UserError(f"{error}\nGive a copy of the model that the run started from as --base.") from None
+    _base_of(adapter, base)
     source = read_source("The adapter", str(folder.resolve()), base=base)
     source = replace(source, model_config=replace(source.stored, scalar="score.weight" in adapter.tensors))
     source = source.fitted_to(source.weights(show_progress=False), "policy")

@@ -24,7 +24,7 @@ from minirl.engine import unsharded
 from minirl.engine.ranks import Ranks
 from minirl.episode import Episodes
 from minirl.inputs import longest_prompt, read_held_out, read_train_prompts, start_functions
-from minirl.model.sources import find_sources
+from minirl.model.sources import find_sources, merged_lines
 from minirl.planner import search
 from minirl.planner.plan import Machine, Setup
 from minirl.report.plans import context_warnings
@@ -73,6 +73,8 @@ class Sampling:
             self.functions = start_functions(config, [data], sources, stack, needs_reward)
         # A group's number is its row's position here. As in a run, held-out rows that are too long have none.
         self.rows = data.rows if command == "eval" else data.given_rows
+        for line in merged_lines(sources) if ranks.is_rank0 else []:
+            say(f"Merging {line}", sys.stderr)
         setup = self._setup(Machine.of(ranks))
         commits = {f"the commit of {source.setting}": source.commit for source in sources.values()}
         rows = {"the hash of the rows": data.hash(), "the number of rows": len(self.rows)}

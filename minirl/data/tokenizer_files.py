@@ -10,7 +10,6 @@ import tokenizers
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json, read_text
 
-MODEL_FILES = ("config.json", "generation_config.json")  # an adapter that lacks them takes its base's
 TEMPLATES_FOLDER = "additional_chat_templates"
 _TEMPLATE_NAMES = ("default", "tool_use")
 _CONVERTIBLE_FILES = ("tokenizer.model", "vocab.json", "tekken.json")
@@ -32,10 +31,16 @@ class TokenizerFiles:
     model_vocab_size: float
 
 
+def place_of(name: str, folder: Path, model_folder: Path) -> Path:
+    """Return the path of a small file. The tokenizer's `folder` may be an adapter's, which lacks the model's own."""
+    is_the_models = name == "config.json" or (name == "generation_config.json" and not (folder / name).exists())
+    return (model_folder if is_the_models else folder) / name
+
+
 def read_tokenizer_files(folder: Path, model_folder: Path, classifier: bool) -> TokenizerFiles:
     def optional(name: str) -> dict[str, Any]:
-        paths = [folder / name, model_folder / name] if name in MODEL_FILES else [folder / name]
-        return next((read_json(path) for path in paths if path.exists()), {})
+        path = place_of(name, folder, model_folder)
+        return read_json(path) if path.exists() else {}
 
     model_config = optional("config.json")
     tokenizer_config = {key: value for key, value in optional("tokenizer_config.json").items() if value is not None}

@@ -21,12 +21,12 @@ from minirl.model.weight_files import VALUE_HEAD_FILES, StoredTensor, first_exis
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json, write_json
 
-CONFIG_FILE = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 NOTES_FILE = "minirl.json"  # what PEFT's config has no key for
 VERL_FOLDER = "lora_adapter"  # verl's merger puts the adapter there, beside the base
 # All that is fetched from the hub. The weights are last, so a cached copy that has them is whole.
-ADAPTER_FILES = (CONFIG_FILE, NOTES_FILE, *VALUE_HEAD_FILES, *WEIGHT_FILES)
+ADAPTER_FILES = (ADAPTER_CONFIG, NOTES_FILE, *VALUE_HEAD_FILES, *WEIGHT_FILES)
 PEFT_PREFIX = "base_model.model."
 MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, and give the merged folder as the model."
 # These keys are read below, or say no more than the tensors do, or mattered only to the run that trained them.
@@ -56,10 +56,12 @@ class Adapter:
     """The path of the model that it was trained on, or its NAME[@REVISION] on the hub. It may be empty."""
     base_fingerprint: int | None
     """That model's `Weights.base_fingerprint`, if minirl wrote the adapter."""
+    earlier_adapters: tuple[int, ...]
+    """The fingerprints of those that it was trained from or on top of, if minirl wrote it."""
 
     @classmethod
     def read(cls, folder: Path) -> "Adapter":
-        config = _read_config(folder / CONFIG_FILE)
+        config = _read_config(folder / ADAPTER_CONFIG)
         tensors = _read_tensors(folder)
         adapted = {match[1]: match[2] for name in tensors if (match := _TENSOR.fullmatch(name))}
         rank, alpha = config["r"], config["lora_alpha"]
@@ -67,7 +69,7 @@ class Adapter:
             a, b = (tensors.get(f"{module}.lora_{side}.weight") for side in "AB")
             if not a or not b or a.shape[:-1] != [rank] or b.shape[1:] != [rank]:
                 raise UserError(
-                    f"{folder}: {module} needs a lora_A and a lora_B of rank {rank}, as {CONFIG_FILE} says."
+                    f"{folder}: {module} needs a lora_A and a lora_B of rank {rank}, as {ADAPTER_CONFIG} says."
                 )
         if not adapted:
             raise UserError(f"The adapter in {folder} has no lora_A or lora_B tensors.")
@@ -76,7 +78,8 @@ class Adapter:
         targets = in_order(adapted.values())
         base = "@".join(filter(None, [config.get("base_model_name_or_path"), config.get("revision")]))
         notes = read_json(folder / NOTES_FILE) if (folder / NOTES_FILE).exists() else {}
-        return cls(folder, LoraSpec(rank, float(alpha), targets), tensors, base, notes.get("base_fingerprint"))
+        spec, earlier = LoraSpec(rank, float(alpha), targets), tuple(notes.get("earlier_adapters", ()))
+        return cls(folder, spec, tensors, base, notes.get("base_fingerprint"), earlier)
 
     def factors(self, name: str) -> tuple[StoredTensor, StoredTensor] | None:
         """Return the A and the B for a weight of the base, if it has an adapter."""
@@ -90,6 +93,9 @@ class Adapter:
             return weight
         a, b = factors
         return torch.addmm(weight.float(), b.read(rows).float(), a.read(slice(None)).float(), alpha=self.spec.scale)
+
+    def read_all(self) -> dict[str, Tensor]:
+        return {name: stored.read(slice(None)) for name, stored in self.tensors.items()}
 
     def start_of(self, name: str) -> StoredTensor | None:
         """Return what a parameter of ours starts from, if this adapter has it."""
@@ -122,7 +128,10 @@ class AdapterDescription:
     spec: LoraSpec
     base: str
     base_fingerprint: int | None
+    earlier_adapters: tuple[int, ...]
     scalar: bool
+    is_stacked: bool = False
+    """Whether the base itself holds an adapter, as it may for a checkpoint."""
 
     def write(self, folder: Path, export_dtype: str) -> None:
         spec, (name, _, revision) = self.spec, self.base.partition("@")
@@ -141,8 +150,9 @@ class AdapterDescription:
             "modules_to_save": ["score"] if self.scalar else None,
             "inference_mode": True,
         }
-        write_json(folder / CONFIG_FILE, config)
-        write_json(folder / NOTES_FILE, {"base_fingerprint": self.base_fingerprint, "export_dtype": export_dtype})
+        write_json(folder / ADAPTER_CONFIG, config)
+        notes = {"base_fingerprint": self.base_fingerprint, "earlier_adapters": self.earlier_adapters}
+        write_json(folder / NOTES_FILE, notes | {"is_stacked": self.is_stacked, "export_dtype": export_dtype})
 
 
 def in_order(targets: Iterable[str]) -> tuple[str, ...]:
@@ -168,7 +178,7 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
     if not (file := first_existing(folder, (*WEIGHT_FILES, CHECKPOINT_INDEX))):
-        raise UserError(f"{folder} has an {CONFIG_FILE}, but no {' or '.join(WEIGHT_FILES)}.")
+        raise UserError(f"{folder} has an {ADAPTER_CONFIG}, but no {' or '.join(WEIGHT_FILES)}.")
     tensors = {}
     for path in filter(None, [file, first_existing(folder, VALUE_HEAD_FILES)]):
         for stored in tensors_in(path):

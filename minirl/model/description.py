@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from minirl.data.tokenizer_files import MODEL_FILES, TEMPLATES_FOLDER
+from minirl.data.tokenizer_files import TEMPLATES_FOLDER, place_of
 from minirl.model.adapter import AdapterDescription
 from minirl.model.rope import older_rope_keys
 from minirl.model.weight_files import NAMED_FILE_KEY
@@ -56,13 +56,11 @@ def read_description_files(folder: Path, model_folder: Path | None = None) -> di
 
     An adapter's folder has at most a tokenizer, and the rest is then in the `model_folder`.
     """
-    paths = {}
-    if model_folder:
-        names = description_files(model_folder)
-        paths = {name: model_folder / name for name in names if name in MODEL_FILES or name.endswith(".py")}
-    paths |= {name: folder / name for name in description_files(folder)}
+    model_folder = model_folder or folder
+    paths = {name: place_of(name, folder, model_folder) for name in [*description_files(folder), *DESCRIPTION_FILES]}
+    paths |= {name: model_folder / name for name in description_files(model_folder) if name.endswith(".py")}
     with disk_errors(f"Cannot read {folder}"):
-        return {name: path.read_bytes() for name, path in paths.items()}
+        return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
 
 
 def code_files(folder: Path, is_there: Callable[[str], bool]) -> list[str]:

@@ -21,7 +21,7 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import disable_progress_bars, enable_progress_bars
 
-from minirl.model.adapter import ADAPTER_FILES, CONFIG_FILE, VERL_FOLDER, WEIGHT_FILES
+from minirl.model.adapter import ADAPTER_CONFIG, ADAPTER_FILES, VERL_FOLDER, WEIGHT_FILES
 from minirl.model.description import DESCRIPTION_FILES, code_files
 from minirl.model.weight_files import ENTRY_FILES, VALUE_HEAD_FILES, has_weights, weight_files
 from minirl.model.weights import refuse_verl_shards
@@ -118,14 +118,14 @@ class _Repo:
                 code_files(folder, lambda name: self.fetch(name, folder))
                 self._fetch_adapter(folder)
             self.fetch(file, folder)
-        if (folder / CONFIG_FILE).exists():
+        if (folder / ADAPTER_CONFIG).exists():
             self._fetch_adapter(folder)
         return folder
 
     def _find_adapter(self) -> Path | None:
         """Return the cache's folder if the repository has an adapter's config, as one with no config.json may."""
         try:
-            return Path(hf_hub_download(self.name, CONFIG_FILE, revision=self.revision)).parent
+            return Path(hf_hub_download(self.name, ADAPTER_CONFIG, revision=self.revision)).parent
         except Exception as error:
             if _is_not_found(error):
                 return None
@@ -133,7 +133,7 @@ class _Repo:
 
     def _fetch_adapter(self, folder: Path) -> None:
         for place in ("", f"{VERL_FOLDER}/"):
-            if self.fetch(place + CONFIG_FILE, folder):
+            if self.fetch(place + ADAPTER_CONFIG, folder):
                 for file in ADAPTER_FILES:
                     if self.fetch(place + file, folder) and file in WEIGHT_FILES:
                         break
@@ -201,7 +201,7 @@ def _newest_or_cached(repo: _Repo, files: Sequence[str], cached: Path, with_weig
 
     def fetch_newest() -> Path:
         # This raises if the hub errs. A download would try again, and then turn to the cache without a word.
-        config = "config.json" if (cached / "config.json").exists() else CONFIG_FILE
+        config = "config.json" if (cached / "config.json").exists() else ADAPTER_CONFIG
         get_hf_file_metadata(hf_hub_url(repo.name, config, revision=repo.revision), timeout=None)
         folder = repo.fetch_snapshot(files)
         if with_weights and not has_weights(folder):

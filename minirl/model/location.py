@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minirl.model.adapter import CONFIG_FILE, VERL_FOLDER, Adapter
+from minirl.model.adapter import ADAPTER_CONFIG, VERL_FOLDER, Adapter
 from minirl.model.checkpoint_tensors import CHECKPOINT_INDEX
 from minirl.model.description import DESCRIPTION_FILES
 from minirl.model.download import locate
 from minirl.model.weight_files import has_weights
 from minirl.utils.errors import UserError
+from minirl.utils.files import read_json
 
+MERGED_KEY = "minirl_merged_adapters"  # in an export's config.json, so that none of them is added again
 _MAX_ADAPTERS = 16  # one upon another. More can only be a circle
 
 
@@ -29,6 +31,13 @@ class Location:
 
     def with_adapter(self, adapter: Adapter) -> "Location":
         return replace(self, adapters=(*self.adapters, adapter))
+
+    def merged_adapters(self) -> tuple[int, ...]:
+        """Return the fingerprints of all the adapters that the model is known to contain."""
+        found = set(read_json(self.folder_with("config.json") / "config.json").get(MERGED_KEY) or ())
+        for adapter in self.adapters:
+            found |= {adapter.fingerprint(), *adapter.earlier_adapters}
+        return tuple(sorted(found))
 
     def folder_with(self, file: str) -> Path:
         """Return the folder of the last adapter that has this file, or else the plain model's."""
@@ -54,13 +63,15 @@ def find_model(setting: str, path: str, files: Sequence[str], needs_weights: boo
 
 def find_adapter(setting: str, path: str) -> Adapter:
     """Return the adapter in a folder or on the hub, without its base."""
+    if Path(path, "metrics.jsonl").exists() and Path(path, "adapter", ADAPTER_CONFIG).exists():
+        raise UserError(f"{setting}: {path} is a run folder. Its adapter is in {path}/adapter.")
     if not (adapter := _adapter_in(locate(setting, path, DESCRIPTION_FILES))):
-        raise UserError(f"{setting}: {path} has no {CONFIG_FILE}. If it is a whole model, give it as model.path.")
+        raise UserError(f"{setting}: {path} has no {ADAPTER_CONFIG}. If it is a whole model, give it as model.path.")
     return adapter
 
 
 def _adapter_in(folder: Path) -> Adapter | None:
-    places = (place for place in (folder, folder / VERL_FOLDER) if (place / CONFIG_FILE).exists())
+    places = (place for place in (folder, folder / VERL_FOLDER) if (place / ADAPTER_CONFIG).exists())
     return next(map(Adapter.read, places), None)
 
 
@@ -76,4 +87,4 @@ def _locate_base(setting: str, adapter: Adapter, path: str, files: Sequence[str]
 def _name_the_base(adapter: Adapter) -> str:
     if (adapter.folder / CHECKPOINT_INDEX).exists():  # whose files have checksums
         return "Merge the checkpoint with `minirl export RUN_DIR --base FOLDER`, where FOLDER has a copy of the base."
-    return f"Put the base model's path in {adapter.folder / CONFIG_FILE}, as base_model_name_or_path."
+    return f"Put the base model's path in {adapter.folder / ADAPTER_CONFIG}, as base_model_name_or_path."

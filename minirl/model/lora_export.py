@@ -1,6 +1,5 @@
 """What a LoRA run gives: its adapter in PEFT's format, and the model with that adapter merged in."""
 
-import contextlib
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -12,49 +11,53 @@ from torch import Tensor
 from minirl.model.adapter import PEFT_PREFIX, Adapter, in_order
 from minirl.model.description import Description
 from minirl.model.folder import FolderWriter, write_model
-from minirl.model.location import Location
+from minirl.model.location import MERGED_KEY
 from minirl.model.lora import LoraSpec, is_adapter
 from minirl.model.sources import Source
 from minirl.model.transformer import on_meta
 from minirl.utils.errors import UserError
 
-
-def export_lora(
-    run_dir: Path, tensors: Mapping[str, Tensor], base: Source, description: Description, device: torch.device
-) -> None:
-    """Write a run's `adapter/`, and then its `model/`, for which the base is read from its source again."""
-    folder = run_dir / "adapter"
-    under = write_adapter(folder, tensors, description, base)
-    try:
-        merged = replace(base, location=under.with_adapter(Adapter.read(folder)), adapter=None)
-        write_merged(run_dir / "model", merged, description, device)
-    except UserError as error:
-        raise UserError(
-            f"The adapter is in {folder}, but it could not be merged. {error}\n"
-            f"To finish with a copy of its base in FOLDER: minirl export {shlex.quote(str(run_dir))} --base FOLDER"
-        ) from None
+_Part = tuple[LoraSpec, Mapping[str, Tensor]]
 
 
-def write_adapter(folder: Path, tensors: Mapping[str, Tensor], description: Description, base: Source) -> Location:
-    """Write the trained tensors in fp32, and return the model that they go on.
+class LoraExport:
+    """PEFT wants a plain model under an adapter. So any adapters in the base become part of the exported one."""
 
-    PEFT wants a plain model there. So if the `base` holds adapters and is still at hand, this one takes them in.
-    """
-    about, under = description.adapter, base.location
-    assert about
-    if under.adapters:
-        with contextlib.suppress(UserError):
-            weights = replace(base, adapter=None).weights(show_progress=False)
-            if weights.base_fingerprint() == about.base_fingerprint:
-                plain_fingerprint = weights.base_fingerprint(adapters=0)
-                spec, tensors = _joined(under.adapters, about.spec, tensors)
-                about = replace(about, spec=spec, base=under.path, base_fingerprint=plain_fingerprint)
-                under = replace(under, adapters=())
-    write_adapter_files(folder, tensors, replace(description, adapter=about))
-    return under
+    def __init__(self, base: Source, description: Description) -> None:
+        """This reads those adapters now, so that writing the new one later needs none of the base's files."""
+        assert description.adapter
+        self._earlier: list[_Part] = [(adapter.spec, adapter.read_all()) for adapter in base.location.adapters]
+        self._plain = replace(base, location=replace(base.location, adapters=()), start_adapter=None)
+        self._description, self._about = description, description.adapter
+        if self._earlier:
+            fingerprint = replace(base, start_adapter=None).weights(show_progress=False).base_fingerprint(depth=0)
+            self._about = replace(self._about, base=base.location.path, base_fingerprint=fingerprint, is_stacked=False)
+
+    def write_adapter(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        spec = self._about.spec
+        if self._earlier:
+            spec, tensors = _joined([*self._earlier, (spec, tensors)])
+        write_adapter(folder, tensors, replace(self._description, adapter=replace(self._about, spec=spec)))
+
+    def write_both(self, run_dir: Path, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        """Write a run's `adapter/`, and then its `model/`, for which the base is read from its source again."""
+        folder = run_dir / "adapter"
+        self.write_adapter(folder, tensors)
+        try:
+            merged = replace(self._plain, location=self._plain.location.with_adapter(Adapter.read(folder)))
+            write_merged(run_dir / "model", merged, self._description, device)
+        except UserError as error:
+            raise UserError(
+                f"The adapter is in {folder}, but it could not be merged. {error}\n{how_to_merge(run_dir)}"
+            ) from None
 
 
-def write_adapter_files(folder: Path, tensors: Mapping[str, Tensor], description: Description) -> None:
+def how_to_merge(run_dir: Path) -> str:
+    return f"To finish with a copy of its base in FOLDER: minirl export {shlex.quote(str(run_dir))} --base FOLDER"
+
+
+def write_adapter(folder: Path, tensors: Mapping[str, Tensor], description: Description) -> None:
+    """Write these tensors in fp32, as the adapter of the description."""
     named = {PEFT_PREFIX + name: tensor.float().contiguous() for name, tensor in tensors.items()}
     writer = FolderWriter(folder, named, description)
     [file] = writer.files
@@ -67,17 +70,14 @@ def write_merged(folder: Path, source: Source, description: Description, device:
     """Write a model that holds adapters as a plain one. Each sum is made in fp32, and rounded once, with dither."""
     weights = source.weights(show_progress=False)
     parameters = dict(on_meta(weights.model_config).named_parameters())
-    write_model(folder, parameters, weights.read, replace(description, adapter=None), device)
+    changes = description.config_changes | {MERGED_KEY: source.location.merged_adapters()}
+    write_model(folder, parameters, weights.read, replace(description, config_changes=changes, adapter=None), device)
 
 
-def _joined(
-    earlier: Sequence[Adapter], spec: LoraSpec, tensors: Mapping[str, Tensor]
-) -> tuple[LoraSpec, dict[str, Tensor]]:
+def _joined(parts: Sequence[_Part]) -> _Part:
     """Return one adapter that equals the sum of all: the A's stacked, and the B's side by side with their scales."""
-    parts = [(each.spec, {name: x.read(slice(None)) for name, x in each.tensors.items()}) for each in earlier]
-    parts.append((spec, dict(tensors)))
     rank = sum(part_spec.rank for part_spec, _ in parts)
-    joined = {name: tensor for name, tensor in tensors.items() if not is_adapter(name)}  # a scalar head
+    joined = {name: tensor for name, tensor in parts[-1][1].items() if not is_adapter(name)}  # a scalar head
     first = 0
     for part_spec, part in parts:
         own = slice(first, first + part_spec.rank)

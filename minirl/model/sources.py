@@ -4,6 +4,7 @@ The weights come later, and may then correct what `config.json` says of the head
 """
 
 import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from minirl.model.architecture import FAMILIES, Architecture
 from minirl.model.description import DESCRIPTION_FILES, read_description_files
 from minirl.model.download import fetch_weights
 from minirl.model.head import Softmax
-from minirl.model.location import Location, find_adapter, find_model
+from minirl.model.location import MERGED_KEY, Location, find_adapter, find_model
 from minirl.model.lora import LoraSpec, is_adapter
 from minirl.model.weight_files import has_weights
 from minirl.model.weights import ScalarHead, Weights, find_scalar_head, parameter_shapes
@@ -34,7 +35,7 @@ class Source:
     model_config: Architecture
     """The architecture in this run. Its head and adapters may differ from the stored one, which is `config.json`'s."""
     tokenizer: Tokenizer
-    adapter: Adapter | None = None
+    start_adapter: Adapter | None = None
     """With LoRA, what its adapters start from. Those in the `location` are merged into the weights instead."""
 
     @property
@@ -51,14 +52,19 @@ class Source:
         location = self.location
         fetch_weights(self.setting, location.path, location.folder, show_progress)
         weights = Weights(location.folder, self.stored, self.model_config.scalar, location.adapters)
-        if self.adapter:
-            weights.check_is_base_of(self.adapter)
+        if self.start_adapter and self.start_adapter.fingerprint() in location.merged_adapters():
+            raise UserError(
+                f"{self.setting}: {self.path} already contains the adapter at lora.path, which would count twice. "
+                f"Give --lora.path '', and to train new adapters on it, --lora.rank {self.start_adapter.spec.rank}."
+            )
+        if self.start_adapter:
+            weights.check_is_base_of(self.start_adapter)
         return weights
 
     def merged(self) -> "Source":
         """Return the model as it starts, with no adapters to train. That is all that a sampler alone needs."""
-        location = self.location.with_adapter(self.adapter) if self.adapter else self.location
-        return replace(self, location=location, model_config=replace(self.model_config, lora=None), adapter=None)
+        location = _as_it_starts(self.location, self.start_adapter)
+        return replace(self, location=location, model_config=replace(self.model_config, lora=None), start_adapter=None)
 
     def fitted_to(self, weights: Weights, role: Role) -> "Source":
         """Return the source with the head that its weights have."""
@@ -89,10 +95,11 @@ class Source:
 
     def config_changes(self) -> dict[str, Any]:
         """Return what `config.json` has to say of the model in this run, and does not yet."""
+        changes: dict[str, Any] = {MERGED_KEY: self.location.merged_adapters()} if self.location.adapters else {}
         if not self.model_config.scalar:
             is_untied = self.stored.tie_word_embeddings and not self.model_config.tie_word_embeddings
-            return {"tie_word_embeddings": False} if is_untied else {}
-        changes: dict[str, Any] = {"pad_token_id": self.tokenizer.pad_id}
+            return changes | {"tie_word_embeddings": False} if is_untied else changes
+        changes["pad_token_id"] = self.tokenizer.pad_id
         if not self.stored.scalar or self.stored.score_bias:
             changes["architectures"] = [f"{FAMILIES[self.stored.model_type].class_prefix}ForSequenceClassification"]
             changes |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
@@ -109,12 +116,14 @@ class Source:
 
 def find_model_configs(config: Config) -> dict[Role, Architecture]:
     """Return each role's architecture, for which its `config.json` is enough."""
-    model_configs, (lora, _) = {}, find_lora(config)
+    model_configs, (lora, adapter) = {}, find_lora(config)
     for role, setting in model_settings(config).items():
         path = flatten(config)[setting]
         location = find_model(setting, path, ["config.json"])
         stored = Architecture.read(location.folder_with("config.json") / "config.json")
         model_configs[role] = _model_config_as(role, stored, config, lora, f"{setting}: {path}")
+        if adapter and role == "policy":
+            _check_covers(adapter, model_configs[role], path)
         if role == "reward_model" and location.is_local and not stored.scalar and has_weights(location.folder):
             _require_score(find_scalar_head(location.folder, stored, location.adapters), f"{setting}: {path}")
     return model_configs
@@ -122,11 +131,20 @@ def find_model_configs(config: Config) -> dict[Role, Architecture]:
 
 def find_tokenizer(config: Config) -> Tokenizer:
     """Return the policy's tokenizer, for a command that needs no more of the model."""
-    return _tokenizer(find_model("model.path", config.model.path, DESCRIPTION_FILES))
+    return _tokenizer(
+        _as_it_starts(find_model("model.path", config.model.path, DESCRIPTION_FILES), find_lora(config)[1])
+    )
 
 
-def _tokenizer(location: Location, classifier: bool = False) -> Tokenizer:
-    return Tokenizer(location.folder_with("tokenizer.json"), classifier, location.folder_with("config.json"))
+def _as_it_starts(location: Location, start_adapter: Adapter | None) -> Location:
+    """Return the model with the adapter of `lora.path` on it, unless it contains that already."""
+    is_new = start_adapter and start_adapter.fingerprint() not in location.merged_adapters()
+    return location.with_adapter(start_adapter) if start_adapter and is_new else location
+
+
+def _tokenizer(location: Location, classifier: bool = False, model_folder: Path | None = None) -> Tokenizer:
+    model_folder = model_folder or location.folder_with("config.json")
+    return Tokenizer(location.folder_with("tokenizer.json"), classifier, model_folder)
 
 
 def read_source(setting: str, path: str, language_model: bool = False, base: str = "") -> Source:
@@ -135,18 +153,30 @@ def read_source(setting: str, path: str, language_model: bool = False, base: str
     model_config = Architecture.read(location.folder_with("config.json") / "config.json")
     if language_model:
         _require_language_model(model_config, f"{setting}: {path}")
+        _require_no_classifier(location.adapters)
     tokenizer = _tokenizer(location, classifier=model_config.scalar or setting == "reward.model")
     return Source(setting, path, location, model_config, model_config, tokenizer)
 
 
 def find_sources(config: Config) -> dict[Role, Source]:
-    read = functools.cache(lambda setting: read_source(setting, flatten(config)[setting]))
-    sources: dict[Role, Source] = {}
     lora, adapter = find_lora(config)
+
+    @functools.cache
+    def read(setting: str) -> Source:
+        source = read_source(setting, flatten(config)[setting])
+        if setting != "model.path" or not adapter:
+            return source
+        # The adapter was trained with its own tokenizer, template and end tokens, if it has those.
+        tokenizer = _tokenizer(_as_it_starts(source.location, adapter), source.stored.scalar, source.folder)
+        return replace(source, tokenizer=tokenizer, start_adapter=adapter)
+
+    sources: dict[Role, Source] = {}
     for role, setting in model_settings(config).items():
         source = read(setting)
         model_config = _model_config_as(role, source.stored, config, lora, f"{setting}: {source.path}")
-        sources[role] = replace(source, model_config=model_config, adapter=adapter if setting == "model.path" else None)
+        sources[role] = replace(source, model_config=model_config)
+        if not model_config.scalar:
+            _require_no_classifier(source.merged().location.adapters)
         if adapter and role == "policy":
             _check_covers(adapter, model_config, source.path)
         if role == "reward_model" and not config.run.trial_steps:
@@ -208,6 +238,18 @@ def _require_language_model(stored: Architecture, name: str) -> None:
     if stored.scalar:
         kind = "token" if stored.score_bias else "sequence"
         raise UserError(f"{name} is a {kind} classifier, but a language model is needed there.")
+
+
+def _require_no_classifier(adapters: Sequence[Adapter]) -> None:
+    for adapter in adapters:
+        if "score.weight" in adapter.tensors:
+            raise UserError(f"The adapter in {adapter.folder} is a classifier's, but a language model is needed there.")
+
+
+def merged_lines(sources: Mapping[Role, Source]) -> list[str]:
+    """Say which adapters are merged into which weights."""
+    pairs = ((adapter, source.location) for source in sources.values() for adapter in source.location.adapters)
+    return list(dict.fromkeys(f"the adapter in {adapter.folder} into {base.path}" for adapter, base in pairs))
 
 
 def check_vocabulary(source: Source, policy: Source, remedy: str) -> None:

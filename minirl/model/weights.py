@@ -75,15 +75,15 @@ class Weights:
         """Return a hash of each tensor's first row, which any training changes."""
         return _fingerprint(self._hashed, self._adapters)
 
-    def base_fingerprint(self, adapters: int | None = None) -> int:
-        """Return the fingerprint without the head, and with only the first so many `adapters` if that is given."""
+    def base_fingerprint(self, depth: int | None = None) -> int:
+        """Return the fingerprint without the head, and with only the first `depth` adapters if that is given."""
         decoder = {name: stored for name, stored in self._hashed.items() if name not in HEADS}
-        return _fingerprint(decoder, self._adapters[:adapters])
+        return _fingerprint(decoder, self._adapters[:depth])
 
-    def check_is_base_of(self, adapter: Adapter, adapters: int | None = None) -> None:
+    def check_is_base_of(self, adapter: Adapter, depth: int | None = None) -> None:
         """Refuse an adapter that cannot go on these weights, or that minirl is known to have trained on others."""
         adapter.check_fits(parameter_shapes(self.model_config), str(self._folder))
-        if adapter.base_fingerprint not in (None, self.base_fingerprint(adapters)):
+        if adapter.base_fingerprint not in (None, self.base_fingerprint(depth)):
             raise UserError(
                 f"The adapter in {adapter.folder} was trained on {adapter.base}, and the weights in {self._folder} are "
                 "not the ones that it had there. Use a copy of those."

@@ -25,7 +25,7 @@ def remedies(setup: Setup) -> list[str]:
 
 def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
     """Yield each kind of change, as its description and its setup, from its mildest form on."""
-    config, machine = setup.config, setup.machine
+    config = setup.config
 
     def setting(name: str, value: Any, **sizes: Any) -> tuple[str, Setup]:
         return f"--{name.replace('_', '-')} {value}", replace(setup, config=override(config, {name: value}), **sizes)
@@ -33,10 +33,7 @@ def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
     def halves(number: int) -> list[int]:
         return [number >> times for times in range(1, 5) if number >> times > 1]
 
-    if machine.device == "cuda":
-        doublings = [machine.world_size << times for times in range(1, 11)]
-        larger = {n: replace(setup, machine=machine.with_world_size(n)) for n in doublings if n <= _MAX_WORLD_SIZE}
-        yield [(f"{n} such GPUs", changed) for n, changed in larger.items() if n % changed.shards == 0]
+    yield _more_gpus(setup)
     if setup.samples:
         yield [setting("rollout.max_new_tokens", tokens) for tokens in halves(config.rollout.max_new_tokens)]
     if setup.samples and config.data.holds_out:
@@ -60,11 +57,19 @@ def _changes(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
         yield [(f"{', '.join(f'system.{name}' for name in given)} all at auto", replace(setup, config=automatic))]
 
 
+def _more_gpus(setup: Setup) -> list[tuple[str, Setup]]:
+    machine = setup.machine
+    doublings = [machine.world_size << times for times in range(1, 11) if machine.device == "cuda"]
+    larger = {n: replace(setup, machine=machine.with_world_size(n)) for n in doublings if n <= _MAX_WORLD_SIZE}
+    return [(f"{n} such GPUs", changed) for n, changed in larger.items() if n % changed.shards == 0]
+
+
 def _smaller_weights(setup: Setup) -> Iterator[list[tuple[str, Setup]]]:
-    """Yield an 8-bit sampler, and LoRA, alone or else with that sampler, whose trainer can then shard the base."""
+    """Yield an 8-bit sampler, alone or on more GPUs, and LoRA, alone or with that sampler, which shards the base."""
     int8 = replace(setup, config=override(setup.config, {"rollout.weights": "int8"}))
-    if setup.samples:
-        yield [("--rollout.weights int8", int8)]
+    if setup.samples and int8.config != setup.config:
+        with_more = [(f"--rollout.weights int8, on {gpus}", changed) for gpus, changed in _more_gpus(int8)]
+        yield [("--rollout.weights int8", int8), *with_more]
     if not setup.config.lora.is_on:
         both = [(f"--lora.rank {_LORA_RANK} --rollout.weights int8", _with_lora(int8))] if setup.samples else []
         yield [(f"--lora.rank {_LORA_RANK}", _with_lora(setup)), *both]

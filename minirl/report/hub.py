@@ -12,7 +12,7 @@ from minirl.checkpoint.run_folder import RunFolder
 from minirl.config import Config
 from minirl.data.tables import is_hub_name
 from minirl.data.tokenizer_files import TEMPLATES_FOLDER
-from minirl.model.adapter import CONFIG_FILE, NOTES_FILE, VERL_FOLDER, WEIGHT_FILES
+from minirl.model.adapter import ADAPTER_CONFIG, NOTES_FILE, VERL_FOLDER, WEIGHT_FILES
 from minirl.model.description import DESCRIPTION_FILES, description_files
 from minirl.model.weight_files import INDEX_FILE, VALUE_HEAD_FILES, weight_files
 from minirl.utils.console import say
@@ -30,7 +30,7 @@ _REPLACED = (
     *VALUE_HEAD_FILES,
     *("model.safetensors", "model-?????-of-?????.safetensors", INDEX_FILE),
     *("pytorch_model.bin", "pytorch_model-?????-of-?????.bin", "pytorch_model.bin.index.json"),
-    *(CONFIG_FILE, f"{VERL_FOLDER}/{CONFIG_FILE}", NOTES_FILE, *WEIGHT_FILES),
+    *(ADAPTER_CONFIG, f"{VERL_FOLDER}/{ADAPTER_CONFIG}", NOTES_FILE, *WEIGHT_FILES),
 )
 
 

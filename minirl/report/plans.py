@@ -54,7 +54,7 @@ def whether_it_fits(setup: Setup, plan: Plan) -> str:
 def cause(setup: Setup, plan: Plan) -> str:
     """Name what takes the most memory at the peak."""
     needs = footprint(setup, plan)
-    largest = Counter(needs.phases[needs.fullest]).most_common(2)
+    largest = Counter(needs.phases[needs.fullest] | {"slack": 0, "buffers": 0}).most_common(2)
     words = [
         f"{_ITEM_WORDS.get(item, 'the ' + item.replace('_', ' '))}, {size / GIB:.1f} GiB" for item, size in largest
     ]

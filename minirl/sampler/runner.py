@@ -52,13 +52,13 @@ class PrefillGroup(NamedTuple):
 class Runner:
     def __init__(self, model: InferenceModel, cache: KVCache, params: SamplingParams, batch: int) -> None:
         """The runner decodes up to `batch` sequences."""
-        self._weights, self._model, self._model_config = model, model.module, model.model_config
+        self._model = model
         self._cache = cache
         self.params = params
         """They may be replaced while no sequence runs."""
         self._captured_with = params  # this also keeps alive the tensors that the graphs read
         self._device = device = cache.tensors[0].device
-        self.layers = self._model.model.layers
+        self.layers = self._model.module.model.layers
         compile_layers(self.layers, device)
         for tensor in cache.tensors:
             mark_static(tensor)
@@ -78,14 +78,14 @@ class Runner:
 
     def release(self) -> None:
         """Give up the memory of its own weights and the KV cache, until the next `load`."""
-        self._released = Released([*self._weights.own_tensors(), *self._cache.tensors])
+        self._released = Released([*self._model.own_tensors(), *self._cache.tensors])
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         """Copy the weights in place, because the graphs hold their addresses. After a release, capture new graphs."""
         released, self._released = self._released, None
         if released:
             released.reclaim(zeroed=True)
-        self._weights.load(weights)
+        self._model.load(weights)
         if released and self.uses_graphs:
             self._capture(warm_up=False)
 
@@ -118,8 +118,8 @@ class Runner:
         attention = [PrefillAttention(keys, values, packed, slots) for keys, values in self._cache.layers]
         compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
-            self._model.model(tokens, positions, attention)
-        return round(self._model_config.flops(len(tokens), 0, packed.keys_seen))
+            self._model.module.model(tokens, positions, attention)
+        return round(self._model.model_config.flops(len(tokens), 0, packed.keys_seen))
 
     def feed(self, tokens: dict[int, int]) -> None:
         """Set the tokens that decoding starts from. They are keyed by the first slot of their extent."""
@@ -145,8 +145,8 @@ class Runner:
         spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
         slots = None if self.uses_graphs else key_slots(spans)
         attention = [DecodeAttention(keys, values, spans, slots) for keys, values in self._cache.layers]
-        hidden = self._model.model(self._cache.next_tokens[starts], positions, attention)
-        logits = matmul_fp32(hidden, self._model.head_weight.T)
+        hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention)
+        logits = matmul_fp32(hidden, self._model.module.head_weight.T)
         tokens, logprobs, entropies = sample_tokens(logits, seeds, positions, self._captured_with)
         self._cache.next_tokens[starts] = tokens
         torch.minimum(lengths + 1, last_offsets, out=lengths)

@@ -1,15 +1,12 @@
 """Commands run in a folder that has the tiny model and its recipe. `cases.py` says what a case is."""
 
-import contextlib
 import shlex
 import shutil
-from unittest import mock
 
 import pytest
 import torch
 
 from minirl.cli import main
-from minirl.watchdog.progress import progress
 from tests import tiny
 from tests.advice.cases import TOOLS_TEMPLATE, write
 
@@ -26,15 +23,6 @@ def other_models(tmp_path_factory):
         "other": tiny.write_model(path / "other", spread=0.2),
         "foreign": tiny.write_model(path / "foreign", words=tiny.WORDS[::-1]),
     }
-
-
-@pytest.fixture(autouse=True)
-def no_watchdog(monkeypatch):
-    """Its process would take longer to start than most of these commands take."""
-    heartbeat = mock.MagicMock()
-    heartbeat.__exit__.side_effect = lambda *_: progress.reset()
-    heartbeat.connecting = contextlib.nullcontext
-    monkeypatch.setattr("minirl.watchdog.heartbeat.Heartbeat", lambda *_: heartbeat)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -182,8 +183,16 @@ def test_the_advice_on_a_checkpoint_that_gives_no_gradient_works(
 ):
     if "--run.resume-from" not in line:
         shutil.rmtree(FIRST)  # or the resume would have a sound checkpoint to fall back on
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Optimizer, "gradient_norm", lambda self: math.nan)
+    restore, gradient_norm, unsound = Optimizer.set_counters, Optimizer.gradient_norm, weakref.WeakSet()
+
+    def restoring(optimizer, counters):  # only the weights of the last checkpoint give no finite gradient
+        restore(optimizer, counters)
+        if counters["updates"] > 1:
+            unsound.add(optimizer)
+
+    monkeypatch.setattr(Optimizer, "set_counters", restoring)
+    monkeypatch.setattr(Optimizer, "gradient_norm", lambda self: math.nan if self in unsound else gradient_norm(self))
+    with pytest.raises(SystemExit):
         run(line)
     assert advice in capsys.readouterr().out
     run(f"{line} {change} {ELSEWHERE}")

@@ -181,7 +181,7 @@ def test_the_flags_of_export_and_plot_may_be_cut_short(monkeypatch):
     monkeypatch.setattr("minirl.report.plot.plot", lambda *arguments: calls.append(arguments))
     cli.main(["export", "--s", "3", "run", "--out=here", "--d", "float16"])
     cli.main(["plot", "a", "b", "--o", "c.svg"])
-    assert calls == [(Path("run"), 3, Path("here"), "float16"), ([Path("a"), Path("b")], Path("c.svg"))]
+    assert calls == [(Path("run"), 3, Path("here"), "float16", "", False), ([Path("a"), Path("b")], Path("c.svg"))]
 
 
 @pytest.mark.parametrize("line", ["plan --gpus 0", "plan --gpu-memory-gib nan", "eval --samples 1.5", "plot"])

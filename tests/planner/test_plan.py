@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+import re
 import weakref
 from unittest import mock
 
@@ -167,7 +168,7 @@ def test_every_remedy_works(plan, flags, kind):
     for remedy in remedies:
         change = remedy
         if remedy.endswith("such GPUs"):
-            change = f"--gpus {remedy.split()[0]}"
+            change = re.sub(r"(, on )?(\d+) such GPUs", r" --gpus \2", remedy)
         elif remedy.endswith("all at auto"):
             change = " ".join(f"--{name} auto" for name in remedy.removesuffix(" all at auto").split(", "))
         assert plan("7b", f"{flags} {change}")["fits"]
@@ -271,6 +272,8 @@ def test_the_recipes_for_larger_models_fit_and_a_refusal_leads_to_them(plan):
     assert exact["cause"].startswith("The most goes to the sampler's whole copy of the model, 61.0 GiB")
     assert exact["remedies"] == ["--rollout.weights int8", "--lora.rank 32"]
     assert plan("32b", "grpo-32b --gpus 16 --rollout.weights exact --lora.rank 32")["fits"]
+    assert "--rollout.weights int8, on 8 such GPUs" in plan("32b", "lora-7b --gpu-memory-gib 64 --gpus 2")["remedies"]
+    assert plan("32b", "lora-7b --gpu-memory-gib 64 --gpus 8 --rollout.weights int8")["fits"]
     [both] = [text for text in plan("32b", "--gpus 8 --gpu-memory-gib 64")["remedies"] if "lora" in text]
     assert (
         both == "--lora.rank 32 --rollout.weights int8" and plan("32b", f"--gpus 8 --gpu-memory-gib 64 {both}")["fits"]

@@ -91,7 +91,7 @@ def test_decoding_equals_training_and_transformers(tmp_path, device, family, cap
 
 def test_an_off_by_one_in_positions_is_noticed(folder, device, monkeypatch):
     sampler = make_sampler(folder, device)
-    model = sampler._runner._model.model
+    model = sampler._runner._model.module.model
     forward = model.forward
 
     def prefill_one_early(tokens, positions, attention):
