@@ -48,6 +48,7 @@ class Model(nn.Module):
         super().__init__()
         self._source = read_source("model.path", str(path), language_model=True)
         self._files = self._source.files()  # the folder may be gone by the time of a save
+        self._untrained = self._source.weights(show_progress=False).read_untrained()
         self.module = unsharded.load_module(self._source, dtype, _device(device))
 
     def forward(self, episodes: Sequence[Episode], *, temperature: float = 1.0) -> list[Tensor]:
@@ -78,6 +79,7 @@ class Model(nn.Module):
         dtype = dtype or next(self.parameters()).dtype
         source = replace(self._source, model_config=self.module.model.model_config)
         description = Description(self._files, source.config_changes(), source.tokenizer.end_ids, dtype)
+        description = replace(description, untrained=self._untrained)
         write_model(folder, parameters, lambda name: parameters[name].detach(), description)
 
 
@@ -144,13 +146,10 @@ class Sampler:
         return episodes
 
     def _check_length(self, length: int) -> None:
-        problem = f"A prompt and max_new_tokens make {length} tokens, which is more than"
-        if length > (window := self._source.model_config.sliding_window or length):
-            raise UserError(f"{problem} the model's sliding_window of {window}. Lower max_new_tokens.")
         if length > self._plan.kv_pool_tokens:
             raise UserError(
-                f"{problem} the {self._plan.kv_pool_tokens} in this sampler's KV cache. "
-                "Make the sampler from a config with this rollout.max_new_tokens."
+                f"A prompt and max_new_tokens make {length} tokens, which is more than the {self._plan.kv_pool_tokens} "
+                "in this sampler's KV cache. Make the sampler from a config with this rollout.max_new_tokens."
             )
 
     def text(self, episode: Episode) -> str:

@@ -25,7 +25,9 @@ Kernels = Literal["flash", "portable"]
 Place = Literal["card", "host"]
 Tenure = Literal["keep", "release"]
 Average = Literal["token", "sequence", "constant"]
-LoraTarget = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+LoraTarget = Literal[
+    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "input_linear", "output_linear"
+]
 _LORA_RATE_FACTOR = 10  # on the default rates, as "LoRA Without Regret" advises (Schulman et al., 2025)
 _ADVANTAGES = ("z_score", "group_mean", "leave_one_out", "whitened_return", "gae", "teacher")
 _SURROGATES = ("clip", "sequence_clip", "capped_weight")
@@ -148,7 +150,7 @@ class ModelConfig:
     """The model to train."""
 
     path: str = setting("", path="model", may_change=True)
-    """A folder, a checkpoint, an adapter, or NAME[@REVISION] on the hub: Llama, SmolLM2, Qwen2 to 3, or Mistral."""
+    """A folder, a checkpoint, an adapter, or NAME[@REVISION] on the hub. docs/models.md lists the families."""
     reference: str = setting("", path="model", may_change=_are_both_set, used_if=_has_reference)
     """The model that KL or DPO is held against. It needs the policy's token ids. Empty means `model.path`."""
     teacher: str = setting("", path="model", may_change=True, used_if=_has_teacher)
@@ -164,7 +166,7 @@ class LoraConfig:
     alpha: float = setting(32.0, above=0, used_if=_has_lora)
     """An adapter's output is multiplied by alpha / rank."""
     targets: tuple[LoraTarget, ...] = setting(get_args(LoraTarget), used_if=_has_lora)
-    """The linear layers of each block that get an adapter."""
+    """The linear layers of each block that get an adapter, as far as it has them. The last two are Granite 4's MLP."""
     path: str = setting("", path="model", may_change=_are_both_set)
     """A PEFT adapter to start from, as a folder or hub name. It gives the rank, alpha and targets."""
 

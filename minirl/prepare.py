@@ -283,13 +283,15 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
         facts |= {f"the {role}'s {name}": value for name, value in architecture.items()}
     ranks.require_same(facts | (functions.code_hashes() if functions else {}))
 
-    weights = {}
+    weights, untrained = {}, {}
     with ranks.together():
         plan = _plan(setup)
         if not config.run.trial_steps:
             show_progress = ranks.is_rank0 and sys.stderr.isatty()
             weights = {role: source.weights(show_progress) for role, source in sources.items()}
             sources = {role: source.fitted_to(weights[role], role) for role, source in sources.items()}
+            if ranks.is_rank0 and not config.lora.is_on:  # whose merge reads the source again
+                untrained = weights["policy"].read_untrained()
         if _model_configs(sources) != setup.model_configs:
             setup = replace(setup, model_configs=_model_configs(sources))
             plan = _plan(setup)
@@ -302,6 +304,7 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
         fingerprint, earlier = weights["policy"].base_fingerprint(), policy.merged().location.merged_adapters()
         adapter = AdapterDescription(lora, policy.path, fingerprint, earlier, policy.model_config.scalar)
         description = replace(description, adapter=replace(adapter, is_stacked=bool(policy.location.adapters)))
+    description = replace(description, untrained=untrained)
     folder = RunFolder(Path(config.run.dir))
     return Job(config, sources, weights, description, train, held_out, functions, objectives, setup, plan, folder)
 

@@ -39,7 +39,7 @@ class Learner:
     def __init__(self, model, config, lr, warmup, steps):
         optim, self.dtype = config.optim, getattr(torch, config.system.dtype)
         self.model, self.limit = finer(model, config), optim.max_grad_norm
-        model.model.embed_tokens.padding_idx = None  # transformers would not learn the end token's embedding
+        model.get_input_embeddings().padding_idx = None  # transformers would not learn the end token's embedding
         self.start = {name: w.detach().clone() for name, w in model.named_parameters()}
         if config.lora.is_on:
             tiny.add_peft_adapters(model, config)
@@ -97,8 +97,10 @@ def replay(run, folder):
     if config.lora.path:
         tiny.add_peft_adapters(frozen[0], config)
     critic_folder = {"policy": folder, "reward_model": config.reward.model}.get(config.critic.path, config.critic.path)
-    critic = load_scalar_model(critic_folder)
-    critic = Learner(critic, config, config.critic.lr, config.critic.warmup_steps, config.run.steps)
+    critic = None
+    if loss.advantage == "gae":
+        critic = load_scalar_model(critic_folder)
+        critic = Learner(critic, config, config.critic.lr, config.critic.warmup_steps, config.run.steps)
 
     def logprobs(model, e):
         distributions = tiny.reference_distributions(model, e.prompt_ids, e.completion_ids, config.rollout.temperature)
@@ -114,7 +116,10 @@ def replay(run, folder):
         episodes = [e for e in everything if e.reward is not None or loss.advantage == "teacher"]
         with torch.no_grad():
             for e in episodes:
-                e.old, e.values = logprobs(policy.model, e)[0].tolist(), values(e).tolist()
+                e.old, e.values = (
+                    logprobs(policy.model, e)[0].tolist(),
+                    values(e).tolist() if critic else [0] * e.length,
+                )
                 e.reference, e.teacher = (logprobs(model, e)[0].tolist() for model in frozen)
         line, logged = set_advantages(episodes, config, kl_coef), defaultdict(list)
         for groups in split_groups(list(dict.fromkeys(e.group for e in everything)), optim, config.run.seed, step):
@@ -135,7 +140,7 @@ def replay(run, folder):
         if loss.kl_target:
             kl_coef *= 1 + max(-0.2, min(line["kl"] / loss.kl_target - 1, 0.2)) * len(everything) / loss.kl_horizon
         lines.append(line)
-    return SimpleNamespace(metrics=lines, change=policy.change(), critic_change=critic.change())
+    return SimpleNamespace(metrics=lines, change=policy.change(), critic_change=critic and critic.change())
 
 
 def whitened(numbers):

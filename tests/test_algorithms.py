@@ -137,14 +137,12 @@ def test_a_reward_model_scores_as_in_transformers(train, others, tmp_path, monke
 
 
 def test_what_a_reward_model_cannot_read_fails_or_is_refused(train, others, tmp_path, capsys):
-    judge = tiny.write_model(
-        tmp_path / "judge", "mistral", head="SequenceClassification", num_labels=1, sliding_window=25
-    )
+    judge = tiny.write_reward_model(tmp_path / "judge", vocab_size=39)
     run = train("--reward.model", judge)
     first = [sample for sample in run.samples if sample["step"] == 1]
     lowest = min([0, *(sample["reward"] for sample in first if "failures" not in sample)])
     assert {sample["reward"] for sample in first if "failures" in sample} == {lowest}
-    assert "outgrow the model's sliding_window of 25" in capsys.readouterr().out
+    assert "It has the token id 39, but vocab_size is 39" in capsys.readouterr().out
 
     judge = shutil.copytree(others / "judge", tmp_path / "fussy")
     (judge / "chat_template.jinja").write_text("{{ raise_exception('No system message') }}")

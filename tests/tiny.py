@@ -68,11 +68,19 @@ def write_model(path, family="qwen2", dtype=torch.float32, spread=0.12, head="Ca
         eos_token_id=END,
         pad_token_id=END,
     )
-    config = transformers.AutoConfig.for_model(family, **sizes | settings)
+    settings = sizes | settings
+    if family == "gemma3":
+        vision = dict(
+            hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=8, patch_size=4
+        )
+        settings = dict(
+            text_config=settings, vision_config=vision, mm_tokens_per_image=1, image_token_index=VOCABULARY - 1
+        )
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        weight.data.normal_(float("norm" in name), spread, generator=generator)
+        weight.data.normal_(float("norm" in name and "gemma" not in family), spread, generator=generator)
         weight.data.copy_(weight.bfloat16())  # so that every dtype starts from the same values
     model.to(dtype).save_pretrained(path)
 
@@ -115,8 +123,9 @@ def load_reference(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
 
-def our_name(peft_name):
-    return peft_name.replace(".default.", ".")
+def our_name(name):
+    """For a parameter of transformers' or PEFT's."""
+    return name.replace(".default.", ".").replace(".language_model.", ".").replace(".shared_mlp.", ".mlp.")
 
 
 def add_peft_adapters(model, config):
@@ -279,7 +288,7 @@ class Run:
 
     def change_from(self, folder):
         """What training added to the weights, as one vector."""
-        return _change(weights_of(folder), load_file(self.path / "model" / "model.safetensors"))
+        return _change(weights_of(folder), weights_of(self.path / "model"))
 
     def critic_change_from(self, folder):
         """The same for the critic, from the last checkpoint."""

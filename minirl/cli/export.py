@@ -18,6 +18,7 @@ from minirl.model.folder import write_model
 from minirl.model.lora_export import LoraExport, write_adapter, write_merged
 from minirl.model.sources import Source, read_source
 from minirl.model.transformer import on_meta
+from minirl.model.weights import Weights
 from minirl.utils.errors import UserError
 from minirl.utils.files import disk_errors, read_json, read_text
 
@@ -67,8 +68,9 @@ def _write_whole(checkpoint: Path, output: Path, description: Description, dithe
         with disk_errors(f"Cannot read {checkpoint}"):
             return saved[name][:] if dithered else saved[name][:].to(description.dtype)
 
-    parameters = dict(on_meta(Architecture.read(checkpoint / "config.json")).named_parameters())
-    write_model(output.resolve(), parameters, read, description)
+    model_config = Architecture.read(checkpoint / "config.json")
+    description = replace(description, untrained=Weights(checkpoint, model_config).read_untrained())
+    write_model(output.resolve(), dict(on_meta(model_config).named_parameters()), read, description)
 
 
 def _write_adapter(checkpoint: Path, output: Path, description: Description, base: str) -> None:

@@ -42,7 +42,8 @@ def read_tokenizer_files(folder: Path, model_folder: Path, classifier: bool) -> 
         path = place_of(name, folder, model_folder)
         return read_json(path) if path.exists() else {}
 
-    model_config = optional("config.json")
+    whole = {key: value for key, value in optional("config.json").items() if value is not None}
+    model_config = whole.get("text_config", {}) | whole  # a multimodal model has its text model's inside
     tokenizer_config = {key: value for key, value in optional("tokenizer_config.json").items() if value is not None}
     token_map = {key: value for key, value in optional("special_tokens_map.json").items() if value is not None}
     settings = token_map | optional("chat_template.json") | tokenizer_config

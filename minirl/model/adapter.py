@@ -16,6 +16,7 @@ from torch import Tensor
 
 from minirl.config import LoraTarget
 from minirl.model.checkpoint_tensors import CHECKPOINT_INDEX
+from minirl.model.families import OUR_NAMES, UNTRAINED, Family, renamed
 from minirl.model.lora import LoraSpec
 from minirl.model.weight_files import VALUE_HEAD_FILES, StoredTensor, first_existing, first_rows, tensors_in
 from minirl.utils.errors import UserError
@@ -133,10 +134,12 @@ class AdapterDescription:
     is_stacked: bool = False
     """Whether the base itself holds an adapter, as it may for a checkpoint."""
 
-    def write(self, folder: Path, export_dtype: str) -> None:
+    def write(self, folder: Path, export_dtype: str, family: Family) -> None:
         spec, (name, _, revision) = self.spec, self.base.partition("@")
         if Path(self.base).is_absolute():  # a folder's name may have an @
             name, revision = self.base, ""
+        layers = renamed("model.layers.", family.module_names)
+        in_the_text_model = rf"{re.escape(layers)}.*\.({'|'.join(spec.targets)})"
         config = {
             "peft_type": "LORA",
             "task_type": "SEQ_CLS" if self.scalar else "CAUSAL_LM",
@@ -146,7 +149,7 @@ class AdapterDescription:
             "lora_alpha": int(spec.alpha) if spec.alpha.is_integer() else spec.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": spec.targets,
+            "target_modules": spec.targets if layers == "model.layers." else in_the_text_model,
             "modules_to_save": ["score"] if self.scalar else None,
             "inference_mode": True,
         }
@@ -182,8 +185,11 @@ def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for path in filter(None, [file, first_existing(folder, VALUE_HEAD_FILES)]):
         for stored in tensors_in(path):
-            name = stored.name.removeprefix(PEFT_PREFIX).replace("v_head.summary.", "v_head.")
+            name = renamed(stored.name.removeprefix(PEFT_PREFIX), OUR_NAMES)
             name = name.replace(".default.", ".")  # verl leaves the adapter's name in
+            # A target such as q_proj also matches in a vision tower. Training on text leaves its B at 0.
+            if UNTRAINED.match(name) and (".lora_A." in name or not stored.read(slice(None)).any()):
+                continue
             if not (_TENSOR.fullmatch(name) or _HEAD.fullmatch(name)) or not stored.is_float:
                 raise UserError(
                     f"{path} holds {stored.name}, but only adapters of the blocks' linear layers and a scalar head are "

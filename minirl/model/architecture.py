@@ -1,56 +1,24 @@
 """A model's architecture, read from its `config.json`. What would change the maths and is not built is refused.
 
-Each layer has a spec of its own, and no code takes the layers to be alike. Each `model_type` is an entry in `FAMILIES`.
+Each layer has a spec of its own, and no code takes the layers to be alike. `families.py` has each `model_type`.
 """
 
 import functools
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from minirl.model.families import FAMILIES, Family, Norms, QkNorm
 from minirl.model.lora import LoraSpec
 from minirl.model.rope import Rope
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json
 from minirl.utils.limits import MAX_LAYERS
 
-
-@dataclass(frozen=True)
-class Family:
-    """How a `model_type` differs from Llama in transformers."""
-
-    class_prefix: str
-    defaults: dict[str, Any] = field(default_factory=dict)
-    fixed: dict[str, Any] = field(default_factory=dict)
-    """The values that hold whatever `config.json` says."""
-    qkv_bias: bool = False
-    qk_norm: bool = False
-    window_by_layer: bool = False
-    """Whether `layer_types` or `max_window_layers` says which layers have the sliding window."""
-
-
-_QWEN_DEFAULTS = {
-    "num_key_value_heads": 32,
-    "sliding_window": 4096,
-    "max_window_layers": 28,
-    "max_position_embeddings": 32768,
-}
-FAMILIES = {
-    "llama": Family("Llama", defaults={"max_position_embeddings": 2048}, fixed={"use_sliding_window": False}),
-    "mistral": Family(
-        "Mistral",
-        defaults={"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072},
-        fixed={"attention_bias": False, "mlp_bias": False, "use_sliding_window": True},
-    ),
-    "qwen2": Family(
-        "Qwen2", _QWEN_DEFAULTS, fixed={"attention_bias": False, "mlp_bias": False}, qkv_bias=True, window_by_layer=True
-    ),
-    "qwen3": Family(
-        "Qwen3", _QWEN_DEFAULTS | {"head_dim": 128}, fixed={"mlp_bias": False}, qk_norm=True, window_by_layer=True
-    ),
-}
+Activation = Literal["silu", "gelu_tanh"]
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
-    "hidden_act": ("silu", "swish"),
     "attention_dropout": (0,),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
@@ -71,8 +39,11 @@ class AttentionSpec:
     rope: Rope
     qkv_bias: bool
     output_bias: bool
-    qk_norm: bool
+    qk_norm: QkNorm | None
     sliding_window: int | None
+    """A token sees this many keys, its own among them. The KV cache still keeps all."""
+    query_multiplier: float = 1.0
+    """The kernels scale q k by 1 / sqrt(head_dim). Any other scale is this factor on q."""
 
     @property
     def q_size(self) -> int:
@@ -95,6 +66,11 @@ class LayerSpec:
     mlp_bias: bool
     rms_norm_eps: float
     attention: AttentionSpec
+    norms: Norms = "before"
+    norm_adds_one: bool = False
+    activation: Activation = "silu"
+    fused_mlp: bool = False
+    residual_multiplier: float = 1.0
 
     @property
     def matrix_elements(self) -> int:
@@ -116,6 +92,8 @@ class Architecture:
     layers: tuple[LayerSpec, ...]
     score_bias: bool = False
     """Whether the scalar head has a bias, as a token classifier's and a value head's do."""
+    embedding_multiplier: float = 1.0
+    logits_divisor: float = 1.0
     lora: LoraSpec | None = None
     """The adapters that a run trains in place of the weights. It is never read from `config.json`."""
 
@@ -131,11 +109,6 @@ class Architecture:
     @functools.cached_property
     def distinct_layers(self) -> set[LayerSpec]:
         return set(self.layers)
-
-    @functools.cached_property
-    def sliding_window(self) -> int | None:
-        """The narrowest window of any layer. Up to that length it equals full attention. Longer runs are refused."""
-        return min(filter(None, (layer.attention.sliding_window for layer in self.layers)), default=None)
 
     @functools.cached_property
     def kv_elements(self) -> int:
@@ -163,7 +136,7 @@ class Architecture:
             return _from_config(read_json(path))
         except KeyError as error:
             raise UserError(f"{path} has no {error}.") from None
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, ZeroDivisionError) as error:
             raise UserError(f"{path}: {error}.") from None
 
 
@@ -176,68 +149,82 @@ def _from_config(config: dict[str, Any]) -> Architecture:
         hint = f". {_CLASSIFIER_HINT}" if scalar else ""
         raise ValueError(f"model_type {model_type!r} is not supported. These are: {', '.join(FAMILIES)}{hint}")
     family = FAMILIES[model_type]
-    config = family.defaults | config | family.fixed
-    for name, supported in _SUPPORTED_VALUES.items():
+    config = family.defaults | _text_config(config) | family.fixed
+    for name, supported in (_SUPPORTED_VALUES | family.supported).items():
         if config.get(name) not in (None, *supported):
             raise ValueError(f"{name} = {config[name]!r} is not supported")
     if scalar and (labels := _size(config, "num_labels", len(config.get("id2label") or range(2)))) != 1:
         raise ValueError(f"this classifier has {labels} labels, and a score is one number. {_CLASSIFIER_HINT}")
 
-    layer = _layer_spec(config, family)
+    num_layers = _size(config, "num_hidden_layers")
+    if num_layers > MAX_LAYERS:
+        raise ValueError(f"num_hidden_layers is {num_layers:,}, and the limit is {MAX_LAYERS:,} layers")
+    layers = tuple(_layer_spec(config, family, number) for number in range(num_layers))
     return Architecture(
         model_type=model_type,
         scalar=scalar,
         vocab_size=_size(config, "vocab_size"),
-        hidden_size=layer.hidden_size,
-        rms_norm_eps=layer.rms_norm_eps,
+        hidden_size=layers[0].hidden_size,
+        rms_norm_eps=layers[0].rms_norm_eps,
         tie_word_embeddings=bool(config.get("tie_word_embeddings")),
         max_position_embeddings=_size(config, "max_position_embeddings"),
-        layers=_layers(layer, config, family),
+        layers=layers,
         score_bias=is_token_classifier,
+        embedding_multiplier=_factor(family.embedding_multiplier(config)),
+        logits_divisor=_factor(family.logits_divisor(config)),
     )
 
 
-def _layers(layer: LayerSpec, config: dict[str, Any], family: Family) -> tuple[LayerSpec, ...]:
-    """Return the spec for each layer, without the sliding window in those that do not use it."""
-    num_layers = _size(config, "num_hidden_layers")
-    if num_layers > MAX_LAYERS:
-        raise ValueError(f"num_hidden_layers is {num_layers:,}, and the limit is {MAX_LAYERS:,} layers")
-    if not (family.window_by_layer and layer.attention.sliding_window):
-        return (layer,) * num_layers
-    if layer_types := config.get("layer_types"):
-        if len(layer_types) != num_layers:
-            raise ValueError(f"layer_types has {len(layer_types)} entries, but num_hidden_layers is {num_layers}")
-        has_window = [layer_type != "full_attention" for layer_type in layer_types]
-    else:
-        has_window = [number >= config["max_window_layers"] for number in range(num_layers)]
-    full = replace(layer, attention=replace(layer.attention, sliding_window=None))
-    return tuple(layer if slides else full for slides in has_window)
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config of the language model, which a multimodal one has inside it."""
+    if not config.get("text_config"):
+        return config
+    of_the_whole = ("id2label", "num_labels", "tie_word_embeddings", "quantization_config")
+    return config["text_config"] | {key: config[key] for key in of_the_whole if config.get(key) is not None}
 
 
-def _layer_spec(config: dict[str, Any], family: Family) -> LayerSpec:
-    hidden_size = _size(config, "hidden_size")
+def _layer_spec(config: dict[str, Any], family: Family, number: int) -> LayerSpec:
+    if (activation := config.get(family.activation_key) or "silu") not in _ACTIVATIONS:
+        raise ValueError(f"{family.activation_key} = {activation!r} is not supported")
+    return LayerSpec(
+        hidden_size=_size(config, "hidden_size"),
+        intermediate_size=_size(config, family.intermediate_key),
+        mlp_bias=bool(config.get("mlp_bias")),
+        rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        attention=_attention_spec(config, family, number),
+        norms=family.norms,
+        norm_adds_one=family.norm_adds_one,
+        activation=_ACTIVATIONS[activation],
+        fused_mlp=family.fused_mlp,
+        residual_multiplier=_factor(family.residual_multiplier(config)),
+    )
+
+
+def _attention_spec(config: dict[str, Any], family: Family, number: int) -> AttentionSpec:
     num_heads = _size(config, "num_attention_heads")
     num_kv_heads = _size(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         raise ValueError("num_key_value_heads must divide num_attention_heads")
-    head_dim = _size(config, "head_dim", hidden_size // num_heads)
-    attention = AttentionSpec(
+    head_dim = _size(config, "head_dim", _size(config, "hidden_size") // num_heads)
+    rope_keys, scale = family.rope_keys(config, number), family.attention_scale
+    has_window = family.slides(config, number) and config["sliding_window"] is not None
+    return AttentionSpec(
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        rope=Rope.from_config(config, head_dim),
+        rope=Rope.from_config(rope_keys, head_dim) if rope_keys else Rope.none(head_dim),
         qkv_bias=family.qkv_bias or bool(config.get("attention_bias")),
         output_bias=bool(config.get("attention_bias")),
         qk_norm=family.qk_norm,
-        sliding_window=config["sliding_window"] if config.get("use_sliding_window") else None,
+        sliding_window=_size(config, "sliding_window") if has_window else None,
+        query_multiplier=_factor(scale(config)) * math.sqrt(head_dim) if scale else 1.0,
     )
-    return LayerSpec(
-        hidden_size=hidden_size,
-        intermediate_size=_size(config, "intermediate_size"),
-        mlp_bias=bool(config.get("mlp_bias")),
-        rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        attention=attention,
-    )
+
+
+def _factor(value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < value < math.inf:
+        raise ValueError(f"a multiplier or a scale is {value!r}, but must be a positive number")
+    return float(value)
 
 
 def _size(config: dict[str, Any], name: str, default: int | None = None) -> int:

@@ -5,6 +5,7 @@ values are gathered, so that each sequence's are the prefix's followed by its su
 of them, and autograd sums the prefix's gradient.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,12 @@ from torch import Tensor
 from minirl.utils.memory import to_device
 from minirl.utils.private_torch import flash_attention
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [T, H, d], k and v [T, G, d] -> [T, H, d]
+Attention = Callable[..., Tensor]  # q [T, H, d], k and v [T, G, d], and maybe a `window` -> [T, H, d]
+
+
+def within(window: int | None, attention: Attention) -> Attention:
+    """Return the attention in which a token sees only the last `window` keys, its own among them."""
+    return functools.partial(attention, window=window) if window else attention
 
 
 def uses_flash(device: torch.device) -> bool:
@@ -55,22 +61,25 @@ class PackedAttention:
         """The number of keys that a query sees, summed over the queries."""
         return sum(q * (k - (q - 1) / 2) for q, k in zip(self.query_lengths, self.key_lengths, strict=True))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         k, v = k.index_select(0, self.key_rows), v.index_select(0, self.key_rows)
         if self.flash:
-            return flash_attention(q, k, v, self.cu_seqlens_q, self.cu_seqlens_k, self.max_seqlen_q, self.max_seqlen_k)
+            lengths = self.cu_seqlens_q, self.cu_seqlens_k, self.max_seqlen_q, self.max_seqlen_k
+            return flash_attention(q, k, v, *lengths, window)
         # The kernel that older GPUs have needs a key for each head. Without it, all scores would be held at once.
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         sequences = zip(q.split(self.query_lengths), k.split(self.key_lengths), v.split(self.key_lengths), strict=True)
-        return torch.cat([_attend_one(*sequence) for sequence in sequences])
+        return torch.cat([_attend_one(*sequence, window) for sequence in sequences])
 
 
-def _attend_one(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _attend_one(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Return causal attention for one sequence, whose last query lines up with its last key."""
-    prefix_length = len(k) - len(q)
-    mask = q.new_ones(len(q), len(k), dtype=torch.bool).tril(prefix_length) if prefix_length else None
+    prefix_length, slides, mask = len(k) - len(q), 0 < window < len(k), None
+    if prefix_length or slides:
+        mask = q.new_ones(len(q), len(k), dtype=torch.bool).tril(prefix_length)
+        mask = mask.triu(prefix_length - window + 1) if slides else mask
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=not prefix_length)[0].transpose(0, 1)
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)[0].transpose(0, 1)
 
 
 @dataclass
@@ -82,9 +91,9 @@ class PrefillAttention:
     packed: PackedAttention
     slots: Tensor  # [T]
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         self.keys[self.slots], self.values[self.slots] = k, v
-        return self.packed(q, k, v)
+        return self.packed(q, k, v, window)
 
 
 @dataclass
@@ -98,12 +107,15 @@ class DecodeAttention:
     key_slots: tuple[Tensor, Tensor] | None
     """On the portable path, what `key_slots` gives for the spans. None on the fast path, whose kernel reads them."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         new_slots = self.spans[:, 2] + self.spans[:, 3]
         self.keys[new_slots], self.values[new_slots] = k, v
         if self.key_slots is None:
-            return _flash_decode(q, self.keys, self.values, self.spans)
+            return _flash_decode(q, self.keys, self.values, self.spans, window)
         slots, mask = self.key_slots
+        if window:
+            newest = self.spans[:, 1] + self.spans[:, 3]
+            mask = mask & (torch.arange(mask.shape[1], device=mask.device) > newest[:, None] - window)
         queries = q.unflatten(1, (k.shape[1], -1))  # the heads that share a key pass for as many queries
         keys, values = (x[slots].transpose(1, 2) for x in (self.keys, self.values))
         return F.scaled_dot_product_attention(queries, keys, values, mask[:, None, None]).flatten(1, 2)
@@ -122,11 +134,11 @@ def key_slots(spans: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("minirl::flash_decode", mutates_args=())
-def _flash_decode(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor) -> Tensor:
+def _flash_decode(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, window: int) -> Tensor:
     """This is an operator, so that the compiler calls it as it is."""
     from minirl.model.decode_kernel import attend  # Triton comes only with torch's CUDA builds
 
-    return attend(q.contiguous(), keys, values, spans.contiguous())
+    return attend(q.contiguous(), keys, values, spans.contiguous(), window)
 
 
 _flash_decode.register_fake(lambda q, *_: q.new_empty(q.shape))

@@ -18,8 +18,11 @@ _BLOCK_ELEMENTS = 8192  # of keys, read at a time
 _OPTIONS = {"num_warps": 4, "num_stages": 3}
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor) -> Tensor:
-    """Attend from q [B, H, d] to the contiguous keys and values [S, G, d] in spans [B, 4] and the slot after each."""
+def attend(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, window: int) -> Tensor:
+    """Attend from q [B, H, d] to the contiguous keys and values [S, G, d] in spans [B, 4] and the slot after each.
+
+    Above 0, `window` is the most keys that are read, from the newest back.
+    """
     rows, heads, d = q.shape
     kv_heads = keys.shape[1]
     processors = torch.cuda.get_device_properties(q.device).multi_processor_count
@@ -28,7 +31,7 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor) -> Tensor:
     padded_d = _padded(d)
     parts = q.new_empty((rows, heads, splits, d), dtype=q.dtype if splits == 1 else torch.float32)
     logsumexp = q.new_empty((rows, heads, splits), dtype=torch.float32)
-    sizes = kv_heads, group, _padded(group), d, padded_d, min(_BLOCK_ELEMENTS // padded_d, 128)
+    sizes = kv_heads, group, _padded(group), d, padded_d, min(_BLOCK_ELEMENTS // padded_d, 128), window
     inputs = q, keys, values, spans, math.log2(math.e) / math.sqrt(d)
     _attend_to_part[rows * kv_heads, splits](*inputs, parts, logsumexp, *sizes, **_OPTIONS)
     if splits == 1:
@@ -58,14 +61,18 @@ def _attend_to_part(
     d: tl.constexpr,
     padded_d: tl.constexpr,
     block: tl.constexpr,
+    window: tl.constexpr,
 ) -> None:
     """Run FlashAttention's online softmax, in base 2. A part with no keys gives zeros, with a weight of 0."""
     row, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     split, splits = tl.program_id(1), tl.num_programs(1)
     prefix_start, prefix_length = tl.load(spans + 4 * row), tl.load(spans + 4 * row + 1).to(tl.int32)
     start, length = tl.load(spans + 4 * row + 2), tl.load(spans + 4 * row + 3).to(tl.int32)
-    part_size = tl.cdiv(prefix_length + length + 1, splits * block) * block
-    end = tl.minimum((split + 1) * part_size, prefix_length + length + 1)
+    num_keys, oldest = prefix_length + length + 1, 0
+    if window > 0:
+        oldest = tl.maximum(num_keys - window, 0)
+    part_size = tl.cdiv(num_keys - oldest, splits * block) * block
+    end = tl.minimum(oldest + (split + 1) * part_size, num_keys)
 
     members, channels = tl.arange(0, padded_group), tl.arange(0, padded_d)[None, :]
     heads = tl.program_id(0) * group + members
@@ -74,7 +81,7 @@ def _attend_to_part(
     row_max = tl.full([padded_group], -1e30, tl.float32)
     row_sum = tl.zeros([padded_group], tl.float32)
     acc = tl.zeros([padded_group, padded_d], tl.float32)
-    for first in range(split * part_size, end, block):
+    for first in range(oldest + split * part_size, end, block):
         positions = first + tl.arange(0, block)
         slots = positions + tl.where(positions < prefix_length, prefix_start, start - prefix_length)
         offsets = (slots[:, None] * kv_heads + kv_head) * d + channels

@@ -4,10 +4,11 @@ They are copied from the source to each checkpoint and export. The Python is rea
 """
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 
 from minirl.data.tokenizer_files import TEMPLATES_FOLDER, place_of
 from minirl.model.adapter import AdapterDescription
+from minirl.model.families import FAMILIES, Family
 from minirl.model.rope import older_rope_keys
 from minirl.model.weight_files import NAMED_FILE_KEY
 from minirl.utils.errors import UserError
@@ -41,6 +43,7 @@ _GENERATION_KEYS = (
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
     *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams", "length_penalty", "early_stopping"),
 )
+_TEXT_KEYS = ("pad_token_id", "tie_word_embeddings", "id2label", "label2id")
 _RELATIVE_IMPORT = re.compile(r"^\s*from\s+(\.+)([\w.]*)\s+import\s+(\([^)]*|.*)", re.MULTILINE)
 
 
@@ -103,8 +106,14 @@ class Description:
     """The chat template that it was trained with, if that is not the source's."""
     pad_token: str = ""
     """The token that a classifier's batches must be padded with."""
+    untrained: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """The source's weights that the language model does not use. Only the rank that writes has them."""
     adapter: AdapterDescription | None = None
     """It is set if the weights beside these files are only LoRA's."""
+
+    @functools.cached_property
+    def family(self) -> Family:
+        return FAMILIES[json.loads(self.files["config.json"])["model_type"]]
 
     def write(self, folder: Path) -> None:
         """Write the source's files, with the configs brought up to date and readable by transformers 4 and 5."""
@@ -119,9 +128,13 @@ class Description:
         config = read_json(folder / "config.json") | self.config_changes
         config.pop(NAMED_FILE_KEY, None)
         dtype = str(self.dtype).removeprefix("torch.")
-        write_json(folder / "config.json", config | older_rope_keys(config) | {"dtype": dtype, "torch_dtype": dtype})
+        dtypes = {"dtype": dtype, "torch_dtype": dtype}
+        if text := config.get("text_config"):  # transformers reads some keys at each level
+            changes = {key: value for key, value in self.config_changes.items() if key in _TEXT_KEYS}
+            config["text_config"] = text | changes | older_rope_keys(text) | dtypes
+        write_json(folder / "config.json", config | older_rope_keys(config) | dtypes)
         if self.adapter:
-            self.adapter.write(folder, dtype)
+            self.adapter.write(folder, dtype, self.family)
 
         path = folder / "generation_config.json"
         implied = {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}

@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -10,8 +10,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from minirl.model.adapter import WEIGHT_FILES
+from minirl.model.adapter import PEFT_PREFIX, WEIGHT_FILES
 from minirl.model.description import Description
+from minirl.model.families import renamed
 from minirl.model.rounding import copy_rounded
 from minirl.model.weight_files import INDEX_FILE, SINGLE_FILE
 from minirl.utils.errors import UserError
@@ -23,8 +24,8 @@ _FLUSH_SECONDS = 600  # for one file
 FILE_BYTES = 2 * 2**30  # an export holds one file's tensors in host memory at a time
 
 
-def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
-    """Return the names of the tensors under the name of their file, given their sizes in bytes."""
+def divide_into_files(sizes: Mapping[str, int], last_file: Sequence[str] = ()) -> dict[str, list[str]]:
+    """Return the names of the tensors under the name of their file, given their sizes in bytes, and any more to add."""
     files: list[list[str]] = []
     room = -1
     for name, size in sizes.items():
@@ -33,6 +34,8 @@ def divide_into_files(sizes: Mapping[str, int]) -> dict[str, list[str]]:
             room = FILE_BYTES
         files[-1].append(name)
         room -= size
+    if last_file:
+        files.append(list(last_file))
     if len(files) == 1:
         return {SINGLE_FILE: files[0]}
     return {f"model-{n:05}-of-{len(files):05}.safetensors": names for n, names in enumerate(files, 1)}
@@ -47,7 +50,13 @@ class FolderWriter:
         self._draft = folder.with_name(f"{folder.name}.partial")
         self._owns_draft = False
         self._sizes = {name: parameter.numel() * description.dtype.itemsize for name, parameter in parameters.items()}
-        self.files = {WEIGHT_FILES[0]: list(parameters)} if description.adapter else divide_into_files(self._sizes)
+        self._sizes |= {name: tensor.nbytes for name, tensor in description.untrained.items()}
+        trained_sizes = {name: self._sizes[name] for name in parameters}
+        self._all_files = divide_into_files(trained_sizes, last_file=list(description.untrained))
+        if description.adapter:
+            self._all_files = {WEIGHT_FILES[0]: list(parameters)}
+        self.files = {file: names for file, names in self._all_files.items() if names[0] in parameters}
+        """Those that the caller has to `write`."""
 
     def begin(self) -> None:
         with self._errors():
@@ -60,14 +69,20 @@ class FolderWriter:
             self._description.write(self._draft)
             if self._description.adapter:  # beside a config.json, transformers would look for the base's weights
                 (self._draft / "config.json").unlink()
-            if len(self.files) > 1:
-                weight_map = {name: file for file, names in self.files.items() for name in names}
+            if len(self._all_files) > 1:
+                weight_map = {self._stored(name): file for file, names in self._all_files.items() for name in names}
                 index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map}
                 write_json(self._draft / INDEX_FILE, index)
+        for file in self._all_files.keys() - self.files.keys():
+            self.write(file, dict(self._description.untrained))
 
     def write(self, file: str, tensors: dict[str, Tensor]) -> None:
         with self._errors(), phase("writing", probe=lambda: bytes_under(self._draft)):
-            save_file(tensors, self._draft / file, metadata={"format": "pt"})
+            save_file(
+                {self._stored(name): tensor for name, tensor in tensors.items()},
+                self._draft / file,
+                metadata={"format": "pt"},
+            )
             shutil.copymode(self._draft / _DRAFT_MARK, self._draft / file)  # safetensors lets only the owner read
 
     def finish(self) -> None:
@@ -77,6 +92,13 @@ class FolderWriter:
                     flush_to_disk(path)
             (self._draft / _DRAFT_MARK).unlink()
             self._draft.rename(self._folder)
+
+    def _stored(self, name: str) -> str:
+        """Return a weight's name in this family's files."""
+        family = self._description.family
+        if self._description.adapter:
+            return PEFT_PREFIX + renamed(name, family.module_names)
+        return renamed(name, family.stored_names)
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

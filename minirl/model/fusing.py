@@ -16,37 +16,59 @@ from minirl.model.fused_adapters import FusedAdapters
 from minirl.model.int8 import Int8Matrix
 from minirl.model.lora import LoraLinear
 from minirl.model.rope import Rotation
-from minirl.model.transformer import Decoder, DecoderLayer, concatenate
+from minirl.model.transformer import Decoder, DecoderLayer, PostNormLayer, concatenate
+from minirl.model.variants import times
 
 
 def fuse_layers(decoder: Decoder, int8: bool = False) -> None:
     """Fuse each layer. With `int8`, it gets empty 8-bit matrices, and its old ones may be on the meta device."""
     for number, layer in enumerate(decoder.layers):
-        decoder.layers[number] = FusedLayer(cast(DecoderLayer, layer), int8)
+        if isinstance(layer, PostNormLayer):
+            decoder.layers[number] = FusedPostNormLayer(layer, int8)
+        else:
+            decoder.layers[number] = FusedLayer(cast(DecoderLayer, layer), int8)
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: DecoderLayer, int8: bool) -> None:
+    def __init__(self, layer: DecoderLayer | PostNormLayer, int8: bool) -> None:
         super().__init__()
         self.input_layernorm = layer.input_layernorm
         self.self_attn = layer.self_attn
         self.post_attention_layernorm = layer.post_attention_layernorm
         self.mlp = layer.mlp
+        self._multiplier = layer.residual_multiplier if isinstance(layer, DecoderLayer) else 1.0
 
         def fused(*linears: nn.Linear) -> _Projection:
-            device = self.input_layernorm.weight.device
+            device = self.post_attention_layernorm.weight.device
             return _Projection(linears, Int8Matrix(linears, device) if int8 else Matrix(linears))
 
+        *gate_up, down = (module for module in self.mlp.children() if isinstance(module, nn.Linear))
         self._qkv_proj = fused(self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj)
         self._o_proj = fused(self.self_attn.o_proj)
-        self._gate_up_proj = fused(self.mlp.gate_proj, self.mlp.up_proj)
-        self._down_proj = fused(self.mlp.down_proj)
+        self._gate_up_proj = fused(*gate_up)
+        self._down_proj = fused(down)
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         q, k, v = self._qkv_proj(self.input_layernorm(x))
-        x = self._o_proj.add_to(x, self.self_attn.attend(q, k, v, rotation, attention))
-        gate, up = self._gate_up_proj(self.post_attention_layernorm(x))
-        return self._down_proj.add_to(x, self.mlp.activate(gate, up))
+        x = self._o_proj.add_to(x, self.self_attn.attend(q, k, v, rotation, attention), self._multiplier)
+        gate_up = self._gate_up_proj(self.post_attention_layernorm(x))
+        return self._down_proj.add_to(x, self.mlp.activate(*gate_up), self._multiplier)
+
+
+class FusedPostNormLayer(FusedLayer):
+    """A norm lies between each product and the residual stream, so only the projections are fused."""
+
+    def __init__(self, layer: PostNormLayer, int8: bool) -> None:
+        super().__init__(layer, int8)
+        self.pre_feedforward_layernorm = layer.pre_feedforward_layernorm
+        self.post_feedforward_layernorm = layer.post_feedforward_layernorm
+
+    def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        q, k, v = self._qkv_proj(self.input_layernorm(x))
+        [attended] = self._o_proj(self.self_attn.attend(q, k, v, rotation, attention))
+        x = x + self.post_attention_layernorm(attended)
+        [output] = self._down_proj(self.mlp.activate(*self._gate_up_proj(self.pre_feedforward_layernorm(x))))
+        return x + self.post_feedforward_layernorm(output)
 
 
 class Matrix:
@@ -77,9 +99,9 @@ class _Projection:
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         return self._project(x).split([linear.out_features for linear in self._linears], dim=-1)
 
-    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
-        if self._bias is not None or self._adapters is not None:
-            return residual + self._project(x)
+    def add_to(self, residual: Tensor, x: Tensor, multiplier: float) -> Tensor:
+        if self._bias is not None or self._adapters is not None or multiplier != 1:
+            return residual + times(self._project(x), multiplier)
         self._matrix.add_product(residual, x)
         return residual
 

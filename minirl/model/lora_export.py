@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from minirl.model.adapter import PEFT_PREFIX, Adapter, in_order
+from minirl.model.adapter import Adapter, in_order
 from minirl.model.description import Description
 from minirl.model.folder import FolderWriter, write_model
 from minirl.model.location import MERGED_KEY
@@ -58,7 +58,7 @@ def how_to_merge(run_dir: Path) -> str:
 
 def write_adapter(folder: Path, tensors: Mapping[str, Tensor], description: Description) -> None:
     """Write these tensors in fp32, as the adapter of the description."""
-    named = {PEFT_PREFIX + name: tensor.float().contiguous() for name, tensor in tensors.items()}
+    named = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
     writer = FolderWriter(folder, named, description)
     [file] = writer.files
     writer.begin()
@@ -71,7 +71,8 @@ def write_merged(folder: Path, source: Source, description: Description, device:
     weights = source.weights(show_progress=False)
     parameters = dict(on_meta(weights.model_config).named_parameters())
     changes = description.config_changes | {MERGED_KEY: source.location.merged_adapters()}
-    write_model(folder, parameters, weights.read, replace(description, config_changes=changes, adapter=None), device)
+    description = replace(description, config_changes=changes, untrained=weights.read_untrained(), adapter=None)
+    write_model(folder, parameters, weights.read, description, device)
 
 
 def _joined(parts: Sequence[_Part]) -> _Part:

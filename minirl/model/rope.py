@@ -32,12 +32,17 @@ class Rope:
     attention_factor: float = 1.0
 
     @classmethod
+    def none(cls, head_dim: int) -> "Rope":
+        """Return one that turns nothing, for a layer that has no RoPE."""
+        return cls(head_dim, 1.0, "linear", factor=math.inf)
+
+    @classmethod
     def from_config(cls, config: dict[str, Any], head_dim: int) -> "Rope":
         """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
         given = _parameters(config)
         if given.get("partial_rotary_factor", 1) != 1:
             raise ValueError("partial_rotary_factor is not supported")
-        if any(isinstance(value, dict) for value in given.values()):
+        if _is_by_layer_type(given):
             raise ValueError("rope_parameters for each kind of layer are not supported")
         theta = _theta(config)
         rope_type = given.get("rope_type", given.get("type", "default"))
@@ -76,9 +81,32 @@ def older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
     """Return `rope_parameters` as transformers 4 spells them. It would ignore that key, and take its own theta."""
     if not config.get("rope_parameters"):
         return {}
+    if _is_by_layer_type(config["rope_parameters"]):
+        local_theta = config["rope_parameters"].get("sliding_attention", {}).get("rope_theta")
+        full = older_rope_keys(config | {"rope_parameters": config["rope_parameters"].get("full_attention")})
+        return full | ({"rope_local_base_freq": local_theta} if local_theta else {})
     scaling = {key: value for key, value in _parameters(config).items() if key != "rope_theta"}
     is_scaled = scaling.get("rope_type", scaling.get("type", "default")) != "default"
     return {"rope_theta": _theta(config)} | ({"rope_scaling": scaling} if is_scaled else {})
+
+
+def rope_keys_for(config: dict[str, Any], slides: bool, local_theta_key: str) -> dict[str, Any]:
+    """Return a config with only one layer's RoPE, where layers with a window have their own.
+
+    In the older spelling, those are not scaled, and have their theta under `local_theta_key`.
+    """
+    stated = config.get("rope_parameters") or {}
+    if _is_by_layer_type(stated):
+        own = stated.get("sliding_attention" if slides else "full_attention") or {}
+    else:
+        own = {key: value for key, value in stated.items() if not slides or key == local_theta_key}
+    scaling = {} if slides else config.get("rope_scaling") or {}
+    theta = config[local_theta_key if slides else "rope_theta"]
+    return config | {"rope_parameters": own | scaling, "rope_scaling": None, "rope_theta": theta}
+
+
+def _is_by_layer_type(parameters: dict[str, Any]) -> bool:
+    return any(isinstance(value, dict) for value in parameters.values())
 
 
 def _parameters(config: dict[str, Any]) -> dict[str, Any]:

@@ -15,12 +15,14 @@ from minirl.algorithms import UPDATE_PHASES, Role, model_settings, shares_policy
 from minirl.config import Config, entries, flatten
 from minirl.data.tokenizer import Tokenizer
 from minirl.model.adapter import Adapter, in_order
-from minirl.model.architecture import FAMILIES, Architecture
+from minirl.model.architecture import Architecture
 from minirl.model.description import DESCRIPTION_FILES, read_description_files
 from minirl.model.download import fetch_weights
+from minirl.model.families import FAMILIES
 from minirl.model.head import Softmax
 from minirl.model.location import MERGED_KEY, Location, find_adapter, find_model
 from minirl.model.lora import LoraSpec, is_adapter
+from minirl.model.transformer import layer_matrices, on_meta
 from minirl.model.weight_files import has_weights
 from minirl.model.weights import ScalarHead, Weights, find_scalar_head, parameter_shapes
 from minirl.utils.errors import UserError
@@ -223,7 +225,14 @@ def _model_config_as(
 
 def with_adapters(model_config: Architecture, role: Role, config: Config, lora: LoraSpec | None) -> Architecture:
     """Give the run's adapters to a model that learns, and to a reference that is the starting policy."""
-    return replace(model_config, lora=lora if role in UPDATE_PHASES or shares_policys_base(config, role) else None)
+    if not lora or not (role in UPDATE_PHASES or shares_policys_base(config, role)):
+        return replace(model_config, lora=None)
+    linears = in_order(name.split(".")[-2] for name in layer_matrices(on_meta(model_config)))
+    if not (targets := tuple(target for target in lora.targets if target in linears)):
+        raise UserError(
+            f"The {role} has none of lora.targets. Give --lora.targets {' '.join(linears)}, or some of those."
+        )
+    return replace(model_config, lora=replace(lora, targets=targets))
 
 
 def _require_score(head: ScalarHead | None, name: str) -> None:

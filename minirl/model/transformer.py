@@ -7,14 +7,14 @@ LoRA and fusing are applied from outside. Parameters keep Hugging Face's names, 
 from collections.abc import Mapping, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minirl.model.architecture import Architecture, LayerSpec
-from minirl.model.attention import Attention
+from minirl.model.attention import Attention, within
 from minirl.model.head import Softmax, token_logprobs
 from minirl.model.lora import add_adapters, is_adapter
 from minirl.model.rope import Rotation, rotate
+from minirl.model.variants import OneMatrixMLP, activation, norm, qk_norm, times
 
 
 class SelfAttention(nn.Module):
@@ -25,8 +25,8 @@ class SelfAttention(nn.Module):
         self.k_proj = nn.Linear(layer.hidden_size, spec.kv_size, bias=spec.qkv_bias)
         self.v_proj = nn.Linear(layer.hidden_size, spec.kv_size, bias=spec.qkv_bias)
         self.o_proj = nn.Linear(spec.q_size, layer.hidden_size, bias=spec.output_bias)
-        self.q_norm = nn.RMSNorm(spec.head_dim, layer.rms_norm_eps) if spec.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(spec.head_dim, layer.rms_norm_eps) if spec.qk_norm else nn.Identity()
+        self.q_norm, self.k_norm = qk_norm(layer, spec.q_size), qk_norm(layer, spec.kv_size)
+        self.query_multiplier = spec.query_multiplier
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         return self.o_proj(self.attend(self.q_proj(x), self.k_proj(x), self.v_proj(x), rotation, attention))
@@ -35,7 +35,7 @@ class SelfAttention(nn.Module):
         """Return [T, H * d] for the projections q [T, H * d], and k and v [T, G * d]."""
         head_dim = rotation[0].shape[-1]  # under FSDP2 the compiler would take an attribute for a variable
         q, k, v = (x.unflatten(-1, (-1, head_dim)) for x in (q, k, v))
-        q = rotate(self.q_norm(q), rotation)
+        q = rotate(times(self.q_norm(q), self.query_multiplier), rotation)
         k = rotate(self.k_norm(k), rotation)
         return attention(q, k, v).flatten(1)
 
@@ -46,25 +46,45 @@ class MLP(nn.Module):
         self.gate_proj = nn.Linear(layer.hidden_size, layer.intermediate_size, bias=layer.mlp_bias)
         self.up_proj = nn.Linear(layer.hidden_size, layer.intermediate_size, bias=layer.mlp_bias)
         self.down_proj = nn.Linear(layer.intermediate_size, layer.hidden_size, bias=layer.mlp_bias)
+        self.act_fn = activation(layer)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.activate(self.gate_proj(x), self.up_proj(x)))
 
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
+        return self.act_fn(gate) * up
 
 
 class DecoderLayer(nn.Module):
     def __init__(self, layer: LayerSpec) -> None:
         super().__init__()
-        self.input_layernorm = nn.RMSNorm(layer.hidden_size, layer.rms_norm_eps)
+        self.input_layernorm = norm(layer, layer.hidden_size)
         self.self_attn = SelfAttention(layer)
-        self.post_attention_layernorm = nn.RMSNorm(layer.hidden_size, layer.rms_norm_eps)
-        self.mlp = MLP(layer)
+        self.post_attention_layernorm = norm(layer, layer.hidden_size)
+        self.mlp = OneMatrixMLP(layer) if layer.fused_mlp else MLP(layer)
+        self.residual_multiplier = layer.residual_multiplier
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, attention)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        x = x + times(self.self_attn(self.input_layernorm(x), rotation, attention), self.residual_multiplier)
+        return x + times(self.mlp(self.post_attention_layernorm(x)), self.residual_multiplier)
+
+
+class PostNormLayer(nn.Module):
+    """A layer that norms what attention and the MLP give, as OLMo's does. Gemma's also norms what they get."""
+
+    def __init__(self, layer: LayerSpec) -> None:
+        super().__init__()
+        norms_inputs = layer.norms == "both"
+        self.input_layernorm = norm(layer, layer.hidden_size) if norms_inputs else nn.Identity()
+        self.self_attn = SelfAttention(layer)
+        self.post_attention_layernorm = norm(layer, layer.hidden_size)
+        self.pre_feedforward_layernorm = norm(layer, layer.hidden_size) if norms_inputs else nn.Identity()
+        self.mlp = MLP(layer)
+        self.post_feedforward_layernorm = norm(layer, layer.hidden_size)
+
+    def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), rotation, attention))
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 
 class Decoder(nn.Module):
@@ -72,17 +92,19 @@ class Decoder(nn.Module):
         super().__init__()
         self.model_config = model_config
         self.embed_tokens = nn.Embedding(model_config.vocab_size, model_config.hidden_size)
-        self.layers = nn.ModuleList(DecoderLayer(layer) for layer in model_config.layers)
-        self.norm = nn.RMSNorm(model_config.hidden_size, model_config.rms_norm_eps)
+        self.layers = nn.ModuleList(
+            DecoderLayer(layer) if layer.norms == "before" else PostNormLayer(layer) for layer in model_config.layers
+        )
+        self.norm = norm(model_config.layers[-1], model_config.hidden_size)
 
     def forward(self, tokens: Tensor, positions: Tensor, attention: Attention | Sequence[Attention]) -> Tensor:
         """Return hidden states [T, D] for tokens [T] at positions [T]. Layers share an attention or have one each."""
         attentions = attention if isinstance(attention, Sequence) else [attention] * len(self.layers)
-        ropes = [layer.attention.rope for layer in self.model_config.layers]
-        rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(ropes)}
-        x = self.embed_tokens(tokens)
-        for layer, rope, attend in zip(self.layers, ropes, attentions, strict=True):
-            x = layer(x, rotations[rope], attend)
+        specs = [layer.attention for layer in self.model_config.layers]
+        rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(spec.rope for spec in specs)}
+        x = times(self.embed_tokens(tokens), self.model_config.embedding_multiplier)
+        for layer, spec, attend in zip(self.layers, specs, attentions, strict=True):
+            x = layer(x, rotations[spec.rope], within(spec.sliding_window, attend))
         return self.norm(x)
 
 
@@ -100,12 +122,16 @@ class LanguageModel(nn.Module):
     def head_weight(self) -> Tensor:
         return (self.lm_head or self.model.embed_tokens).weight
 
+    def head_input(self, hidden: Tensor) -> Tensor:
+        """Return what `head_weight` turns into logits. Any factor on those is applied here, where it costs less."""
+        return times(hidden, 1 / self.model.model_config.logits_divisor)
+
     def forward(
         self, tokens: Tensor, positions: Tensor, attention: Attention, index: Tensor, targets: Tensor, softmax: Softmax
     ) -> tuple[Tensor, ...]:
         """Return the log-probabilities [N] that targets [N] follow the tokens at index [N], and maybe entropies."""
         hidden = self.model(tokens, positions, attention)
-        return token_logprobs(hidden.index_select(0, index), self.head_weight, targets, softmax)
+        return token_logprobs(self.head_input(hidden.index_select(0, index)), self.head_weight, targets, softmax)
 
 
 class ScalarModel(nn.Module):

@@ -26,6 +26,7 @@ ENTRY_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.
 _LOCAL_ENTRY_FILES = (*ENTRY_FILES, CHECKPOINT_INDEX)
 NAMED_FILE_KEY = "transformers_weights"  # with this, `config.json` names a file in place of those
 VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")  # LLaMA-Factory saves one beside a language model
+UNTRAINED_FILE = "untrained.safetensors"  # in a checkpoint
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16")
 
 
@@ -62,7 +63,8 @@ def has_weights(folder: Path) -> bool:
 
 def stored_tensors(folder: Path) -> list[StoredTensor]:
     """Return what the files say that they hold, with a value head's file last. No weight is read."""
-    paths = filter(None, [*weight_files(folder), first_existing(folder, VALUE_HEAD_FILES)])
+    others = first_existing(folder, (UNTRAINED_FILE,)), first_existing(folder, VALUE_HEAD_FILES)
+    paths = filter(None, [*weight_files(folder), *others])
     return [stored for path in paths for stored in tensors_in(path)]
 
 

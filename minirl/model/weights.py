@@ -15,19 +15,13 @@ from torch import Tensor
 
 from minirl.model.adapter import MERGE_ADVICE, Adapter
 from minirl.model.architecture import Architecture
+from minirl.model.families import OUR_NAMES, UNTRAINED, renamed
 from minirl.model.transformer import on_meta
 from minirl.model.weight_files import StoredTensor, first_rows, has_weights, stored_tensors
 from minirl.utils.errors import UserError
 
 ScalarHead = Literal["sequence_classifier", "token_classifier", "value_head"]
 
-# The map of weight names. Each pattern in turn is replaced in a stored name.
-_RENAMES = (
-    (r"^(module\.|pretrained_model\.|_orig_mod\.)+", ""),  # inside DDP, TRL's value-head model or torch.compile
-    (r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", ""),
-    (r"^(embed_tokens|layers|norm)\.", r"model.\1."),  # a decoder that was saved without a head
-    (r"^v_head\.summary\.", "v_head."),
-)
 _EMBEDDING, _LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SCALAR_HEADS = ("score.weight", "score.bias", "v_head.weight", "v_head.bias")
 HEADS = (_LM_HEAD, *_SCALAR_HEADS)
@@ -46,6 +40,7 @@ class Weights:
     ) -> None:
         self._folder, self._adapters = folder, adapters
         tensors = _by_our_names(folder, adapters)
+        self._untrained = {name: tensors.pop(name) for name in list(tensors) if UNTRAINED.match(name)}
         self.scalar_head = _scalar_head(tensors, stated)
         if stated.tie_word_embeddings and _EMBEDDING not in tensors and _LM_HEAD in tensors:
             tensors[_EMBEDDING] = tensors.pop(_LM_HEAD)  # a shared matrix may be stored under either name
@@ -89,6 +84,10 @@ class Weights:
                 "not the ones that it had there. Use a copy of those."
             )
 
+    def read_untrained(self) -> dict[str, Tensor]:
+        """Return the weights that the language model does not use, such as a vision tower's, for an export to keep."""
+        return {name: stored.read(slice(None)) for name, stored in self._untrained.items()}
+
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Return these rows of a tensor. No others are read from the disk."""
         weight = self._tensors[name].read(rows)
@@ -125,8 +124,7 @@ def _by_our_names(folder: Path, adapters: Sequence[Adapter]) -> dict[str, Stored
         name = stored.name
         if re.search(r"\.(lora_\w+|base_layer)\.", name):
             raise UserError(f"{stored.path} holds an adapter among the base's weights ({name}). {MERGE_ADVICE}")
-        for pattern, replacement in _RENAMES:
-            name = re.sub(pattern, replacement, name)
+        name = renamed(name, OUR_NAMES)
         if not name.endswith("rotary_emb.inv_freq"):  # older checkpoints store what can be worked out
             tensors[name] = stored
     for adapter in adapters:

@@ -303,12 +303,14 @@ class _Memory:
         elements = 4 * layer.hidden_size + 2 * attention.q_size + 3 * layer.intermediate_size
         if lora := self._policy.lora:
             elements += lora.rank * len(lora.targets)
+        if layer.norms == "both":
+            elements += 2 * layer.hidden_size
         if attention.qk_norm:
             elements += attention.q_size + attention.kv_size
         if self._compiled:
             return elements + keys_per_token * 2 * attention.kv_size
         # The portable path also saves silu's output, a key and a value for every head, and the mask.
-        mask = setup.longest if shares_prompts else 0
+        mask = setup.longest if shares_prompts or attention.sliding_window else 0
         return elements + layer.intermediate_size + keys_per_token * 2 * attention.q_size + mask
 
     def _logits(self, model_config: Architecture, tokens: int) -> int:

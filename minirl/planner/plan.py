@@ -172,9 +172,9 @@ class Setup:
         """Return the most tokens in a sequence for this model. The reference and the critic see no evaluation."""
         return self.longest if role in ("reference", "critic") else self.longest_sampled
 
-    def length_setting(self, role: Role = "policy") -> str:
-        """Return the name of the setting that limits the longest completions for this model."""
-        return "eval.max_new_tokens" if self.longest_for(role) > self.longest else "rollout.max_new_tokens"
+    def length_setting(self) -> str:
+        """Return the name of the setting that limits the longest completions."""
+        return "eval.max_new_tokens" if self.longest_sampled > self.longest else "rollout.max_new_tokens"
 
     @property
     def indivisible(self) -> int:

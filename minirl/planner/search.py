@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from minirl.algorithms import model_settings
 from minirl.config import Dtype, EvalConfig, Kernels, Tenure
 from minirl.planner.footprint import evaluation_bytes, footprint, sampling_peak
 from minirl.planner.plan import ENOUGH_TOKENS, Plan, Setup
@@ -199,15 +198,6 @@ def _dtype_and_attention(setup: Setup) -> tuple[Dtype, Kernels]:
 
 def _refuse_the_impossible(setup: Setup, length_setting: str = "") -> None:
     system = setup.config.system
-    for role, setting in model_settings(setup.config).items():
-        window = setup.model_configs[role].sliding_window
-        if role != "reward_model" and window and setup.longest_for(role) > window:
-            length = length_setting or setup.length_setting(role)
-            limits = f"{length} or data.max_prompt_tokens" if setup.samples else "data.max_tokens"
-            raise UserError(
-                f"{setting}: the model has a sliding_window of {window} tokens, which is not supported in longer "
-                f"sequences, and these can reach {setup.longest_for(role)}. Lower {limits}."
-            )
     if setup.machine.world_size % setup.shards:
         raise UserError(
             f'system.sharding = "hybrid" needs nodes of one size, but {setup.shards} does not divide the GPUs. '

@@ -75,9 +75,7 @@ class RewardModelReader:
         return infos
 
     def _checked(self, ids: list[int]) -> np.ndarray | Failure:
-        window, vocab_size = self._model_config.sliding_window, self._model_config.vocab_size
-        if window and len(ids) > window:
-            return Failure(f"Its {len(ids)} tokens outgrow the model's sliding_window of {window}.")
+        vocab_size = self._model_config.vocab_size
         if max(ids) >= vocab_size:
             return Failure(f"It has the token id {max(ids)}, but vocab_size is {vocab_size}.")
         return np.array(self._up_to_scored_token(ids), np.int32)

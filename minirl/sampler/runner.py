@@ -146,7 +146,7 @@ class Runner:
         slots = None if self.uses_graphs else key_slots(spans)
         attention = [DecodeAttention(keys, values, spans, slots) for keys, values in self._cache.layers]
         hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention)
-        logits = matmul_fp32(hidden, self._model.module.head_weight.T)
+        logits = matmul_fp32(self._model.module.head_input(hidden), self._model.module.head_weight.T)
         tokens, logprobs, entropies = sample_tokens(logits, seeds, positions, self._captured_with)
         self._cache.next_tokens[starts] = tokens
         torch.minimum(lengths + 1, last_offsets, out=lengths)

@@ -23,14 +23,22 @@ torch._dynamo.config.recompile_limit = 32  # each model of a run can need its ow
 
 
 def flash_attention(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: int, max_seqlen_k: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    window: int,
 ) -> Tensor:
     """Run FlashAttention 2 over packed sequences. Its causal mask lines up the last query with the last key.
 
-    The public `varlen_attn` has no grouped heads in torch 2.11.
+    Above 0, `window` is the most keys that a query sees. The public `varlen_attn` has no grouped heads in torch 2.11.
     """
+    bounds = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, True, False
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, 0.0, True, False, **bounds
     )[0]
 
 

@@ -18,7 +18,7 @@ def other_models(tmp_path_factory):
     (for_tools / "chat_template.jinja").write_text(TOOLS_TEMPLATE)
     return {
         "for_tools": for_tools,
-        "windowed": tiny.write_model(path / "windowed", "mistral", sliding_window=30),
+        "mistral": tiny.write_model(path / "mistral", "mistral"),
         "judge": tiny.write_reward_model(path / "judge"),
         "other": tiny.write_model(path / "other", spread=0.2),
         "foreign": tiny.write_model(path / "foreign", words=tiny.WORDS[::-1]),

@@ -19,7 +19,6 @@ from minirl.utils.errors import UserError
 from tests import tiny
 from tests.advice.cases import (
     CALL,
-    EVAL,
     PLAN,
     ROWS,
     SFT,
@@ -80,30 +79,6 @@ CASES = [
         | {"model/tokenizer_config.json": {"eos_token": None}},
         "Set eos_token_id in generation_config.json",
         [{"model/generation_config.json": {"eos_token_id": tiny.END}}],
-    ),
-    *(
-        (line, {"model/config.json": {"model_type": "mistral", "sliding_window": 30}}, advice, changes)
-        for line, advice, *changes in [
-            (
-                PLAN,
-                "Lower rollout.max_new_tokens or data.max_prompt_tokens.",
-                "--rollout.max-new-tokens 10",
-                "--data.max-prompt-tokens 10",
-            ),
-            (
-                f"{PLAN} --rollout.max-new-tokens 5 --eval.max-new-tokens 20 --data.eval eval.jsonl",
-                "Lower eval.max_new_tokens or data.max_prompt_tokens.",
-                "--eval.max-new-tokens 10",
-                "--data.max-prompt-tokens 10",
-            ),
-            (f"{PLAN} --algorithm sft", "Lower data.max_tokens.", "--data.max-tokens 30"),
-        ]
-    ),
-    (
-        f"{EVAL} --model.path {{windowed}} --eval.max-new-tokens 30",
-        {},
-        "Lower eval.max_new_tokens or",
-        ["--eval.max-new-tokens 2"],
     ),
     (f"{TRAIN} --algorithm ppo --critic.path {{foreign}}", {}, "Set critic.path to policy", ["--critic.path policy"]),
     (f"{TRAIN} --algorithm distill --model.teacher {{foreign}}", {}, "same family", ["--model.teacher model"]),

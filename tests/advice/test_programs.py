@@ -81,11 +81,3 @@ def test_a_function_that_makes_its_own_lock_can_be_sent():
         PythonObject.of(lambda: lock.locked()).pickled("reward.functions")
     entry = PythonObject.of(lambda: threading.Lock().locked())
     assert PythonObject.unpickled(entry, entry.pickled("reward.functions")).value() is False
-
-
-def test_fewer_new_tokens_fit_a_sliding_window(other_models):
-    settings = {"model.path": other_models["windowed"], "data.max_prompt_tokens": 10, "rollout.max_new_tokens": 10}
-    sampler = minirl.Sampler(minirl.configure(settings=settings), device="cpu")
-    with pytest.raises(UserError, match=r"sliding_window of 30\. Lower max_new_tokens"):
-        sampler.sample(["w9"], max_new_tokens=26)
-    assert all(episode.finish for episode in sampler.sample(["w9"], max_new_tokens=25))

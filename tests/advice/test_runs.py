@@ -58,7 +58,7 @@ CASES = [
     (BRANCH.replace("--run.steps 3", "--run.epochs 1"), {}, "raise --run.epochs", ["--run.epochs 2"]),
     *(
         (f"{BRANCH} --model.path {{{model}}}", {}, "the first run started from as --model.path", ["--model.path model"])
-        for model in ("windowed", "foreign")
+        for model in ("mistral", "foreign")
     ),
     (
         f"{BRANCH} --model.path {{other}}",

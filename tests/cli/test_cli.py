@@ -73,11 +73,6 @@ def test_bad_input(refusal, tmp_path, monkeypatch, flags, cause):
     ("change", "cause"),
     [
         ({"model_type": "gemma"}, "'gemma' is not supported"),
-        (
-            {"use_sliding_window": True, "sliding_window": 30, "layer_types": ..., "max_window_layers": 1},
-            "sliding_window of 30",
-        ),
-        ({"model_type": "mistral", "sliding_window": 30}, "sliding_window of 30"),
         ({"vocab_size": 20}, "vocab_size is 20"),
         ({"num_hidden_layers": 3}, "lack the tensor model.layers.2"),
     ],
@@ -102,7 +97,6 @@ def test_an_unsuitable_model(refusal, folder, tmp_path, edit_json, change, cause
         ("--algorithm distill --model.teacher", {"words": tiny.WORDS[:-1]}, "'w39' is missing there"),
         ("--algorithm distill --model.teacher", {"vocab_size": 30}, "model.teacher: .* vocab_size of 30"),
         ("--algorithm ppo --critic.path", {"words": tiny.WORDS[::-1]}, "another vocabulary.*Set critic.path to policy"),
-        ("--algorithm ppo --critic.path", {"family": "mistral", "sliding_window": 30}, "critic.path: .*sliding_window"),
     ],
 )
 def test_a_model_that_does_not_suit_its_role(refusal, tmp_path, flags, written, cause):

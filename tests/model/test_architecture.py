@@ -10,8 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from minirl import recipe
 from minirl.config import RolloutConfig
 from minirl.episode import Episode
-from minirl.model.architecture import FAMILIES
 from minirl.model.attention import PackedAttention
+from minirl.model.families import FAMILIES
 from minirl.model.head import Softmax
 from minirl.model.transformer import LanguageModel
 from minirl.planner import search, timing
@@ -30,7 +30,7 @@ def uneven(folder):
     model_config = tiny.model_config_of(folder)
     layer = model_config.layers[0]
     rope = replace(layer.attention.rope, head_dim=24, theta=50.0)
-    attention = replace(layer.attention, num_heads=3, num_kv_heads=3, head_dim=24, rope=rope, qk_norm=True)
+    attention = replace(layer.attention, num_heads=3, num_kv_heads=3, head_dim=24, rope=rope, qk_norm="head")
     return replace(model_config, layers=(layer, replace(layer, intermediate_size=200, attention=attention), layer))
 
 
@@ -71,7 +71,7 @@ def test_the_plan_counts_each_layer(uneven, folder):
     assert gathered[1:] == [(usual, 2), (wide, 1)]
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if "granite" not in name])  # which have no such class
 def test_a_familys_class_is_named_as_in_transformers(model_type):
     model = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(transformers.AutoConfig.for_model(model_type))]
     assert model.__name__ == f"{FAMILIES[model_type].class_prefix}ForSequenceClassification"

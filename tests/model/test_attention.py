@@ -31,7 +31,7 @@ def make_episodes(groups):
 def errors(folder, device, groups, shift_completions=False):
     episodes = make_episodes(groups)
     reference = tiny.load_reference(folder)
-    reference.model.embed_tokens.padding_idx = None  # transformers would not learn the end token's embedding
+    reference.get_input_embeddings().padding_idx = None  # transformers would not learn the end token's embedding
     expected = torch.cat(
         [tiny.reference_logprobs(reference, e.prompt_ids, e.completion_ids, 0.7)[e.sampled] for e in episodes]
     )
@@ -46,9 +46,8 @@ def errors(folder, device, groups, shift_completions=False):
     attention = PackedAttention(batch.layout, device)
     [logprobs] = model(batch.tokens, batch.positions, attention, batch.output_index, batch.targets, softmax)
     logprobs.backward(upstream.to(device))
-    gradient_errors = [
-        tiny.error(weight.grad, reference.get_parameter(name).grad) for name, weight in model.named_parameters()
-    ]
+    gradients = {tiny.our_name(name): weight.grad for name, weight in reference.named_parameters()}
+    gradient_errors = [tiny.error(weight.grad, gradients[name]) for name, weight in model.named_parameters()]
     return tiny.error(logprobs, expected), max(gradient_errors)
 
 
@@ -71,7 +70,8 @@ def test_an_off_by_one_in_positions_is_noticed(folder, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("heads", "kv_heads", "d"), [(12, 2, 128), (9, 3, 64), (4, 4, 8), (20, 1, 80), (2, 1, 256)])
-def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype):
+@pytest.mark.parametrize("window", [0, 70])
+def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype, window):
     torch.manual_seed(0)
     for lengths in ([1], [5000, 1, 64, 65], torch.randint(1, 300, [40]), torch.randint(1, 100, [400])):
         lengths = torch.as_tensor(lengths).cuda()
@@ -81,8 +81,8 @@ def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype):
         keys, values = torch.randn(2, int(starts[0] + lengths[0]), kv_heads, d, device="cuda", dtype=dtype)
         keys[starts - 1] = values[starts - 1] = keys[101] = values[101] = torch.nan
         q, k, v = (2 * torch.randn(len(lengths), n, d, device="cuda", dtype=dtype) for n in (heads, kv_heads, kv_heads))
-        ours = DecodeAttention(keys, values, spans, None)(q, k, v)
+        ours = DecodeAttention(keys, values, spans, None)(q, k, v, window)
         expected = DecodeAttention(keys.double(), values.double(), spans, key_slots(spans))(
-            q.double(), k.double(), v.double()
+            q.double(), k.double(), v.double(), window
         )
         assert max(map(tiny.error, ours, expected)) < torch.finfo(dtype).eps

@@ -24,7 +24,9 @@ def logit_error(folder, device, fuse=False, shift_from=None):
         fuse_layers(model.model)
     compile_layers(model.model.layers, device)
     hidden = model.model(tokens.to(device), positions.to(device), PackedAttention([(0, [len(tokens)])], device))
-    return tiny.error(hidden @ model.head_weight.T, tiny.load_reference(folder)(tokens[None]).logits[0])
+    return tiny.error(
+        model.head_input(hidden) @ model.head_weight.T, tiny.load_reference(folder)(tokens[None]).logits[0]
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import json
 import random
 import re
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -91,9 +90,6 @@ def test_the_teacher_is_planned_for_an_evaluations_length_and_the_reference_is_n
 def test_an_evaluation_that_cannot_work_is_refused_with_its_setting(qwen):
     machine = Machine.described(1, 8, 80, 200)
     setup = setup_of(qwen, "1.5b", LONG_EVALUATION, machine)
-    windowed = dataclasses.replace(setup, model_configs={"policy": mock.Mock(sliding_window=4096)})
-    with pytest.raises(UserError, match=r"can reach 31024\. Lower eval\.max_new_tokens"):
-        search.make_plan(windowed)
     with pytest.raises(UserError, match=r"eval\.max_new_tokens need 31024"):
         search.make_plan(setup_of(qwen, "1.5b", f"{LONG_EVALUATION} --system.kv-pool-tokens 9000", machine))
     with pytest.raises(UserError, match=r"Lower eval\.samples to 50\."):
@@ -233,7 +229,7 @@ def test_under_a_high_limit_the_batch_is_wider_than_the_cache_holds_at_full_leng
     ("flags", "said"),
     [
         ("--gpu-memory 40", "Did you mean --gpu-memory-gib?"),
-        ("--rollout.max-new-tokens 4000", "sliding_window of 4096"),
+        ("--system.kv-pool-tokens 100", "Raise it to 2048"),
     ],
 )
 def test_a_mistake_is_named(tmp_path, capsys, flags, said):

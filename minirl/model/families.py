@@ -1,0 +1,212 @@
+"""The families of models. Each `model_type` is one entry in `FAMILIES`, which says how it differs from Llama.
+
+transformers is the reference for every entry. `architecture.py` turns an entry and a `config.json` into layers' specs.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from minirl.model.rope import rope_keys_for
+
+Config = dict[str, Any]  # a config.json, over its family's defaults
+Renames = tuple[tuple[str, str], ...]  # each pattern in turn is replaced in a weight's name
+QkNorm = Literal["head", "projection"]
+Norms = Literal["before", "after", "both"]
+UNTRAINED = re.compile(r"(vision_tower|multi_modal_projector)\.")  # these weights are only passed on to an export
+
+
+@dataclass(frozen=True)
+class Family:
+    class_prefix: str
+    defaults: Config = field(default_factory=dict)
+    fixed: Config = field(default_factory=dict)
+    """The values that hold whatever `config.json` says."""
+    supported: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    """Keys of its own that have to be absent, or have one of these values."""
+    qkv_bias: bool = False
+    qk_norm: QkNorm | None = None
+    """Whether q and k are normed, each head for itself or over the whole projection."""
+    norms: Norms = "before"
+    """Whether a norm comes before attention and the MLP, after them, or both."""
+    norm_adds_one: bool = False
+    """Whether a norm multiplies by 1 + w."""
+    activation_key: str = "hidden_act"
+    intermediate_key: str = "intermediate_size"
+    fused_mlp: bool = False
+    """Whether the gate and the up projection are one matrix."""
+    attention_scale: Callable[[Config], float] | None = None
+    """What multiplies q k, if that is not 1 / sqrt(head_dim)."""
+    embedding_multiplier: Callable[[Config], float] = lambda config: 1.0
+    residual_multiplier: Callable[[Config], float] = lambda config: 1.0
+    logits_divisor: Callable[[Config], float] = lambda config: 1.0
+    slides: Callable[[Config, int], bool] = lambda config, layer: False
+    """Whether a layer has the `sliding_window`."""
+    rope_keys: Callable[[Config, int], Config | None] = lambda config, layer: config
+    """A config that has a layer's RoPE as Llama's would, or None if the layer has none."""
+    stored_names: Renames = ()
+    """From our names of weights to those in its files."""
+    module_names: Renames = ()
+    """From ours to those in a loaded model of transformers, which adapters go by."""
+
+
+def of_layer(config: Config, key: str, layer: int) -> Any:
+    """Return a layer's entry in a list that has one for each."""
+    if len(config[key]) != config["num_hidden_layers"]:
+        raise ValueError(
+            f"{key} has {len(config[key])} entries, but num_hidden_layers is {config['num_hidden_layers']}"
+        )
+    return config[key][layer]
+
+
+def _by_layer_type(config: Config, layer: int, otherwise: bool) -> bool:
+    if not config.get("layer_types"):
+        return otherwise
+    if (layer_type := of_layer(config, "layer_types", layer)) not in ("full_attention", "sliding_attention"):
+        raise ValueError(f"layer_types has {layer_type!r}, which is not supported")
+    return layer_type == "sliding_attention"
+
+
+def _qwen_slides(config: Config, layer: int) -> bool:
+    is_on = bool(config.get("use_sliding_window"))
+    return is_on and _by_layer_type(config, layer, otherwise=layer >= config["max_window_layers"])
+
+
+def _slides_but_for_every_nth(config: Config, layer: int) -> bool:
+    return _by_layer_type(config, layer, otherwise=(layer + 1) % config["sliding_window_pattern"] != 0)
+
+
+def _rope_by_layer_type(local_theta_key: str) -> Callable[[Config, int], Config]:
+    return lambda config, layer: rope_keys_for(config, _slides_but_for_every_nth(config, layer), local_theta_key)
+
+
+def _smollm3_has_rope(config: Config, layer: int) -> bool:
+    if config.get("no_rope_layers"):
+        return bool(of_layer(config, "no_rope_layers", layer))  # in spite of its name
+    return (layer + 1) % config["no_rope_layer_interval"] != 0
+
+
+def _smollm3_slides(config: Config, layer: int) -> bool:
+    is_on = bool(config.get("use_sliding_window"))
+    return is_on and _by_layer_type(config, layer, otherwise=not _smollm3_has_rope(config, layer))
+
+
+def _granite_4_rope(config: Config, layer: int) -> Config | None:
+    layer_type = of_layer(config, "layer_types", layer) if config.get("layer_types") else "mamba"
+    if layer_type not in ("attention", "full_attention"):
+        raise ValueError(f"layer {layer} is a Mamba layer ({layer_type!r} in layer_types), which is not supported")
+    return config if config.get("position_embedding_type") == "rope" else None
+
+
+_QWEN_DEFAULTS = {
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+    "max_position_embeddings": 32768,
+}
+_OLMO2 = Family(
+    "Olmo2",
+    defaults={"max_position_embeddings": 2048, "rms_norm_eps": 1e-5},
+    fixed={"mlp_bias": False},
+    qk_norm="projection",
+    norms="after",
+)
+_GRANITE = Family(
+    "Granite",
+    defaults={"max_position_embeddings": 2048},
+    attention_scale=lambda config: config.get("attention_multiplier", 1.0),
+    embedding_multiplier=lambda config: config.get("embedding_multiplier", 1.0),
+    residual_multiplier=lambda config: config.get("residual_multiplier", 1.0),
+    logits_divisor=lambda config: config.get("logits_scaling", 1.0),
+)
+_GEMMA3 = Family(
+    "Gemma3Text",
+    defaults={  # inside the wrapper, the hub's configs leave out whatever has its default
+        **{"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
+        **{"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256},
+        **{"sliding_window": 4096, "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+        **{"hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 131072, "tie_word_embeddings": True},
+    },
+    fixed={"mlp_bias": False},
+    supported={"attn_logit_softcapping": (), "final_logit_softcapping": (), "use_bidirectional_attention": (False,)},
+    qk_norm="head",
+    norms="both",
+    norm_adds_one=True,
+    activation_key="hidden_activation",
+    attention_scale=lambda config: config["query_pre_attn_scalar"] ** -0.5,
+    embedding_multiplier=lambda config: math.sqrt(config["hidden_size"]),
+    slides=_slides_but_for_every_nth,
+    rope_keys=_rope_by_layer_type("rope_local_base_freq"),
+)
+FAMILIES = {
+    "llama": Family("Llama", defaults={"max_position_embeddings": 2048}),
+    "mistral": Family(
+        "Mistral",
+        defaults={"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131072},
+        fixed={"attention_bias": False, "mlp_bias": False},
+        slides=lambda config, layer: True,
+    ),
+    "qwen2": Family(
+        "Qwen2", _QWEN_DEFAULTS, fixed={"attention_bias": False, "mlp_bias": False}, qkv_bias=True, slides=_qwen_slides
+    ),
+    "qwen3": Family(
+        "Qwen3", _QWEN_DEFAULTS | {"head_dim": 128}, fixed={"mlp_bias": False}, qk_norm="head", slides=_qwen_slides
+    ),
+    "smollm3": Family(
+        "SmolLM3",
+        defaults={
+            **{"num_key_value_heads": 4, "max_position_embeddings": 32768, "tie_word_embeddings": True},
+            **{"rope_theta": 2e6, "no_rope_layer_interval": 4, "sliding_window": None},
+        },
+        slides=_smollm3_slides,
+        rope_keys=lambda config, layer: config if _smollm3_has_rope(config, layer) else None,
+    ),
+    "olmo2": _OLMO2,
+    "olmo3": replace(
+        _OLMO2,
+        class_prefix="Olmo3",
+        defaults=_OLMO2.defaults | {"sliding_window": 4096, "rope_theta": 5e5},
+        fixed=_OLMO2.fixed | {"sliding_window_pattern": 4},
+        slides=_slides_but_for_every_nth,
+        rope_keys=_rope_by_layer_type("rope_theta"),
+    ),
+    "granite": _GRANITE,
+    "granitemoehybrid": replace(
+        _GRANITE,
+        class_prefix="GraniteMoeHybrid",
+        defaults=_GRANITE.defaults | {"shared_intermediate_size": 1024, "num_local_experts": 8},
+        fixed={"mlp_bias": False},
+        supported={"num_local_experts": (0,)},
+        intermediate_key="shared_intermediate_size",
+        fused_mlp=True,
+        rope_keys=_granite_4_rope,
+        stored_names=((r"\.mlp\.", ".shared_mlp."),),
+        module_names=((r"\.mlp\.", ".shared_mlp."),),
+    ),
+    "gemma3_text": _GEMMA3,
+    "gemma3": replace(  # the text model inside its multimodal wrapper
+        _GEMMA3,
+        class_prefix="Gemma3",
+        stored_names=((r"^(model|lm_head)\.", r"language_model.\1."),),
+        module_names=((r"^model\.", "model.language_model."),),
+    ),
+}
+# From any family's names to ours, whichever trainer saved them.
+OUR_NAMES: Renames = (
+    (r"^(module\.|pretrained_model\.|_orig_mod\.)+", ""),  # inside DDP, TRL's value-head model or torch.compile
+    (r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", ""),
+    (r"^model\.language_model\.", "model."),
+    (r"^language_model\.", ""),
+    (rf"^model\.(?={UNTRAINED.pattern})", ""),
+    (r"^(embed_tokens|layers|norm)\.", r"model.\1."),  # a decoder that was saved without a head
+    (r"\.shared_mlp\.", ".mlp."),
+    (r"^v_head\.summary\.", "v_head."),
+)
+
+
+def renamed(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
