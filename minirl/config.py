@@ -166,7 +166,7 @@ class LoraConfig:
     alpha: float = setting(32.0, above=0, used_if=_has_lora)
     """An adapter's output is multiplied by alpha / rank."""
     targets: tuple[LoraTarget, ...] = setting(get_args(LoraTarget), used_if=_has_lora)
-    """The linear layers of each block that get an adapter, as far as it has them. The last two are Granite 4's MLP."""
+    """The linear layers of each block that get an adapter. By default all that it has. The last two are Granite 4's."""
     path: str = setting("", path="model", may_change=_are_both_set)
     """A PEFT adapter to start from, as a folder or hub name. It gives the rank, alpha and targets."""
 

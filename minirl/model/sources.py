@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from minirl.algorithms import UPDATE_PHASES, Role, model_settings, shares_policys_base
-from minirl.config import Config, entries, flatten
+from minirl.config import Config, LoraConfig, entries, flatten
 from minirl.data.tokenizer import Tokenizer
 from minirl.model.adapter import Adapter, in_order
 from minirl.model.architecture import Architecture
@@ -26,6 +26,8 @@ from minirl.model.transformer import layer_matrices, on_meta
 from minirl.model.weight_files import has_weights
 from minirl.model.weights import ScalarHead, Weights, find_scalar_head, parameter_shapes
 from minirl.utils.errors import UserError
+
+_ALL_TARGETS = LoraConfig.targets  # the default, which means whichever of them a model has
 
 
 @dataclass(frozen=True)
@@ -197,7 +199,7 @@ def find_lora(config: Config) -> tuple[LoraSpec | None, Adapter | None]:
         return asked if lora.rank else None, None
     adapter = find_adapter("lora.path", lora.path)
     for key, value in vars(adapter.spec).items():
-        if config.is_set(f"lora.{key}") and getattr(asked, key) != value:
+        if config.is_set(f"lora.{key}") and getattr(asked, key) not in (value, _ALL_TARGETS):
             words = " ".join(map(str, entries(value)))
             raise UserError(f"lora.{key} differs from that of the adapter at lora.path. Give --lora.{key} {words}.")
     return adapter.spec, adapter
@@ -228,10 +230,10 @@ def with_adapters(model_config: Architecture, role: Role, config: Config, lora: 
     if not lora or not (role in UPDATE_PHASES or shares_policys_base(config, role)):
         return replace(model_config, lora=None)
     linears = in_order(name.split(".")[-2] for name in layer_matrices(on_meta(model_config)))
-    if not (targets := tuple(target for target in lora.targets if target in linears)):
-        raise UserError(
-            f"The {role} has none of lora.targets. Give --lora.targets {' '.join(linears)}, or some of those."
-        )
+    targets = tuple(target for target in lora.targets if target in linears)
+    if not targets or (role == "policy" and lora.targets not in (targets, _ALL_TARGETS)):
+        lacking = next(target for target in lora.targets if target not in linears)
+        raise UserError(f"The {role} has no {lacking}. Give --lora.targets {' '.join(linears)}, or some of those.")
     return replace(model_config, lora=replace(lora, targets=targets))
 
 

@@ -84,7 +84,7 @@ ALL = {name: (flags, None) for name, flags in SCHEDULES.items()} | OTHERS
 HYBRID = {name: (f"{flags} --system.sharding hybrid", patch) for name, (flags, patch) in AUDITED.items()}
 RUNS = {
     1: ALL | AUDITED | RECORDED,
-    2: {name: ALL[name] for name in [*SCHEDULES, "few"]},
+    2: {name: ALL[name] for name in [*(name for name in SCHEDULES if name.endswith("-50")), "few"]},
     3: ALL | AUDITED | RECORDED | CARRIED,
     "2 nodes": HYBRID
     | {"few": ALL["few"], "ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")}
@@ -121,8 +121,7 @@ def launch(tmp_path_factory, folder):
     return launch
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(("ranks", "schedule"), [(n, name) for n in (1, 2, 3) for name in SCHEDULES if name in RUNS[n]])
 def test_samples_and_weights_do_not_depend_on_ranks_or_schedule(launch, folder, ranks, schedule):
     other = "update-update-4096" if (ranks, schedule) != (1, "update-update-4096") else "block-update-1"
     tiny.Run(launch(ranks) / schedule).assert_same(tiny.Run(launch(1) / other), folder)

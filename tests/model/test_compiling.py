@@ -58,6 +58,6 @@ def test_under_fsdp_only_the_number_of_tokens_is_left_free(train, monkeypatch):
     torch.compiler.reset()
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
     monkeypatch.setattr(sharded, "compile_layers", lambda layers, _: compile_layers(layers, torch.device("cuda")))
-    monkeypatch.setattr(PackedAttention, "__call__", lambda self, q, k, v: q + k.sum() + v.sum())
+    monkeypatch.setattr(PackedAttention, "__call__", lambda self, q, k, v, window=0: q + k.sum() + v.sum())
     train("--run.steps", 2, "--data.eval", "--system.micro-batch-tokens", 60)
     assert free == ["a graph"]

@@ -132,7 +132,7 @@ def test_ppo_by_lora_with_both_8_bit_levers_gives_an_adapter_that_peft_loads(tra
 def test_a_target_that_a_family_lacks_is_named(train, model_of, capsys):
     flags = "--model.path", model_of("granitemoehybrid"), "--lora.rank", 2, "--run.steps", 0
     with pytest.raises(SystemExit):
-        train(*flags, "--lora.targets", "up_proj")
+        train(*flags, "--lora.targets", "q_proj", "up_proj")
     assert "Give --lora.targets q_proj k_proj v_proj o_proj input_linear output_linear," in capsys.readouterr().err
     assert (train(*flags, "--lora.targets", "input_linear").path / "adapter").exists()
 
