@@ -22,6 +22,7 @@ from minirl.checkpoint.branch import Branch, open_branch
 from minirl.checkpoint.checkpoints import newest_whole
 from minirl.checkpoint.files import Manifest, Provenance
 from minirl.checkpoint.lease import claim
+from minirl.checkpoint.origin import without_start_adapter
 from minirl.checkpoint.run_folder import RunFolder
 from minirl.checkpoint.stored_settings import MENDS, PATHS, changes, kept_lines
 from minirl.config import LIMITS, Config, flatten, override
@@ -261,7 +262,7 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
     config = override(config, {limit_setting(config): train.limit})
     if policy.start_adapter:  # the stored settings say what it decided
         decided = {f"lora.{key}": value for key, value in vars(policy.start_adapter.spec).items()}
-        config = override(config, {name: value for name, value in decided.items() if not config.is_set(name)})
+        config = override(config, {name: value for name, value in decided.items() if name not in config.given})
     if config.run.epochs:
         config = override(config, {"run.steps": math.ceil(round(config.run.epochs * steps_per_epoch, 9))})
 
@@ -380,6 +381,7 @@ def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None
         raise UserError(
             f"The run in {folder.path} has finished, and has no checkpoint to go on from. "
             f"To train {folder.model} further, give it as --model.path, with another --run.dir."
+            + without_start_adapter(config)
         )
     if config.lora.is_on and (folder.adapter / NOTES_FILE).exists() and not job.resumed:
         raise UserError(

@@ -296,8 +296,9 @@ def test_an_adapter_to_start_from_decides_the_shape(train, adapter, capsys):
 
 def test_an_adapter_in_only_some_layers_can_be_trained_upon_but_not_further(train, folder, tmp_path, capsys):
     tiny.write_adapter(tmp_path / "some", folder, layers_to_transform=[1])
-    assert "give it as model.path" in refusal(capsys, train, "--lora.path", tmp_path / "some")
-    assert train("--model.path", tmp_path / "some", *LORA, "--run.steps", 1).steps[0]["grad_norm"] > 0
+    flags = "--lora.path", tmp_path / "some", "--run.steps", 1
+    assert "give it as --model.path, with --lora.path '' and a --lora.rank" in refusal(capsys, train, *flags)
+    assert train(*flags, "--model.path", tmp_path / "some", "--lora.path", "", *LORA).steps[0]["grad_norm"] > 0
 
 
 def test_an_adapter_is_never_added_twice(train, recipe, adapter, tmp_path, capsys, monkeypatch):
@@ -329,8 +330,36 @@ def test_the_advice_for_a_wrong_lora_path_works(train, folder, unbroken, tmp_pat
     assert f"Its adapter is in {own}/adapter" in refusal(capsys, train, "--lora.path", own)
     assert "Use a copy of those" in refusal(capsys, train, "--lora.path", own / "adapter", "--model.path", other)
     assert "lora.targets is not set, but must be at least one" in refusal(capsys, train, *LORA, "--lora.targets")
-    assert "give it as model.path" in refusal(capsys, train, "--lora.path", own / "model")
+    assert "give it as --model.path, with --lora.path ''" in refusal(capsys, train, "--lora.path", own / "model")
     for name, flags in enumerate(
-        [("--lora.path", own / "adapter"), ("--model.path", own / "model", *LORA, "--lora.targets", "q_proj")]
+        [
+            ("--lora.path", own / "adapter"),
+            ("--model.path", own / "model", "--lora.path", "", *LORA, "--lora.targets", "q_proj"),
+        ]
     ):
         assert same_weights(train(*flags, "--run.steps", 0, name=str(name)).path / "model", own / "model")
+
+
+def test_the_advice_to_start_from_a_trained_model_works_with_lora_path(train, adapter, unbroken, capsys):
+    start, also = ("--lora.path", adapter), "Give --lora.path '' too, and a --lora.rank"
+    model = train(*start, "--run.steps", 1, "--run.keep-checkpoints", 0).path / "model"
+    assert also in refusal(capsys, train, *start, "--run.steps", 2)
+    assert also in refusal(capsys, train, *start, "--run.resume-from", model, name="x")
+    assert train(*start, "--model.path", model, "--lora.path", "", *LORA, "--run.steps", 1, name="x").steps
+
+    whole = unbroken().path / "checkpoints/step-000003"
+    said = refusal(capsys, train, *start, "--run.resume-from", whole, "--run.steps", 4, name="y")
+    assert "holds a whole model. To start from its weights alone, give it as --model.path" in said
+    assert train(*start, "--model.path", whole, "--run.steps", 1, name="y").steps
+
+
+def test_an_adapter_whose_base_was_replaced_can_be_pointed_at_a_copy(train, base, folder, capsys, edit_json):
+    path = train(*LORA, "--model.path", base, "--run.steps", 1).path
+    tiny.write_model(base, spread=0.2)
+    flags = "--run.steps", 0, "--model.path"
+    assert "as base_model_name_or_path" in refusal(capsys, train, *flags, path / "adapter", name="x")
+    edit_json(path / "adapter/adapter_config.json", base_model_name_or_path=str(folder))
+    assert same_weights(train(*flags, path / "adapter", name="x").path / "model", path / "model")
+    assert "minirl export RUN_DIR --base" in refusal(capsys, train, *flags, path / "checkpoints/step-000001", name="y")
+    main(["export", str(path), "--base", str(folder)])
+    assert same_weights(path / "model-step-1", path / "model")

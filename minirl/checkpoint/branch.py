@@ -15,7 +15,7 @@ from minirl.checkpoint import fingerprints, tensor_files
 from minirl.checkpoint.checkpoints import verified
 from minirl.checkpoint.files import Manifest
 from minirl.checkpoint.fingerprints import Fingerprints
-from minirl.checkpoint.origin import OWN_SETTINGS, Origin
+from minirl.checkpoint.origin import OWN_SETTINGS, Origin, without_start_adapter
 from minirl.checkpoint.state import saved_fields, with_rewards_voided
 from minirl.checkpoint.stored_settings import changes, forbidden_changes, read_fingerprints
 from minirl.config import Config
@@ -85,7 +85,7 @@ def open_branch(
     with ranks.together(), disk_errors(f"Cannot read {origin.checkpoint}"):
         first, before = origin.settings, read_fingerprints(origin.settings_file)
         roles = _roles_that_go_on(origin, config, before, now)
-        _check_lora(first, sources["policy"], origin.checkpoint)
+        _check_lora(first, config, sources["policy"], origin.checkpoint)
         for role in roles:
             _check_architecture(role, sources[role], origin.checkpoint)
         if config.lora.is_on:
@@ -121,7 +121,7 @@ def _roles_that_go_on(origin: Origin, config: Config, before: Fingerprints, now:
     return ("policy", "critic") if config.critic.path == first.critic.path or has_only_moved else ("policy",)
 
 
-def _check_lora(first: Config, policy: Source, checkpoint: Path) -> None:
+def _check_lora(first: Config, config: Config, policy: Source, checkpoint: Path) -> None:
     """Refuse to go from whole weights to adapters, or back, or to adapters of another shape or scale."""
     saved = Adapter.read(checkpoint).spec if first.lora.is_on else None
     if saved != policy.model_config.lora:
@@ -129,6 +129,7 @@ def _check_lora(first: Config, policy: Source, checkpoint: Path) -> None:
             f"A branch needs the first run's lora settings, since {checkpoint} holds "
             f"{f'adapters of rank {saved.rank} and alpha {saved.alpha:g}' if saved else 'a whole model'}. "
             "To start from its weights alone, give it as --model.path in place of --run.resume-from."
+            + (without_start_adapter(config) if first.lora.path else "")
         )
 
 

@@ -31,7 +31,7 @@ class Origin:
         """Find the checkpoint of `run.resume_from` and its run's settings, or say what is missing."""
         given = Path(config.run.resume_from)
         with disk_errors(f"Cannot read run.resume_from {given}"):
-            _require_checkpoint(given)
+            _require_checkpoint(given, config)
         checkpoint = Path(os.path.realpath(given))
         files = [*(run_dir / "config.toml" for run_dir in _run_dirs(given)), checkpoint / SETTINGS_FILE]
         for file in files:
@@ -42,6 +42,11 @@ class Origin:
             f"Copy that run's config.toml to {checkpoint / SETTINGS_FILE}. "
             "To start from its weights alone, give it as --model.path in place of --run.resume-from."
         )
+
+
+def without_start_adapter(config: Config) -> str:
+    """Return what has to follow the advice to start from a trained model, which contains the adapter of `lora.path`."""
+    return " Give --lora.path '' too, and a --lora.rank for new adapters." if config.lora.path else ""
 
 
 def refuse_first_runs_folder(config: Config) -> None:
@@ -102,7 +107,7 @@ def _run_dirs(checkpoint: Path) -> list[Path]:
     return [run_dir for run_dir in run_dirs if os.path.exists(run_dir / "config.toml")]
 
 
-def _require_checkpoint(path: Path) -> None:
+def _require_checkpoint(path: Path, config: Config) -> None:
     if (path / "manifest.json").exists():
         return
     problem = "is not a checkpoint's folder" if path.exists() else "does not exist"
@@ -111,6 +116,7 @@ def _require_checkpoint(path: Path) -> None:
             raise UserError(f"run.resume_from: {path} {problem}. Give one of those in {folder}: {', '.join(found)}.")
     if (path / "config.json").exists():
         remedy = "A model has no optimizer to go on with, so give it as --model.path in place of --run.resume-from."
+        remedy += without_start_adapter(config)
     else:
         remedy = "Give one such as RUN_DIR/checkpoints/step-000100."
     raise UserError(f"run.resume_from: {path} {problem}. {remedy}")

@@ -95,6 +95,13 @@ class Adapter:
         a, b = factors
         return torch.addmm(weight.float(), b.read(rows).float(), a.read(slice(None)).float(), alpha=self.spec.scale)
 
+    def how_to_name_base(self) -> str:
+        if (self.folder / CHECKPOINT_INDEX).exists():  # whose files have checksums
+            return (
+                "Merge the checkpoint with `minirl export RUN_DIR --base FOLDER`, where FOLDER has a copy of the base."
+            )
+        return f"Put the base model's path in {self.folder / ADAPTER_CONFIG}, as base_model_name_or_path."
+
     def read_all(self) -> dict[str, Tensor]:
         return {name: stored.read(slice(None)) for name, stored in self.tensors.items()}
 

@@ -55,7 +55,7 @@ def find_model(setting: str, path: str, files: Sequence[str], needs_weights: boo
         if adapter.folder != folder or (has_weights(folder) and not is_checkpoint):  # it lies beside its base
             break
         if len(adapters) > _MAX_ADAPTERS:
-            raise UserError(f"{setting}: the adapter in {folder} leads back to itself. {_name_the_base(adapter)}")
+            raise UserError(f"{setting}: the adapter in {folder} leads back to itself. {adapter.how_to_name_base()}")
         path, base = base or adapter.base, ""
         folder = _locate_base(setting, adapter, path, files, needs_weights)
     return Location(path, folder, tuple(adapters))
@@ -66,7 +66,8 @@ def find_adapter(setting: str, path: str) -> Adapter:
     if Path(path, "metrics.jsonl").exists() and Path(path, "adapter", ADAPTER_CONFIG).exists():
         raise UserError(f"{setting}: {path} is a run folder. Its adapter is in {path}/adapter.")
     if not (adapter := _adapter_in(locate(setting, path, DESCRIPTION_FILES))):
-        raise UserError(f"{setting}: {path} has no {ADAPTER_CONFIG}. If it is a whole model, give it as model.path.")
+        remedy = "If it is a whole model, give it as --model.path, with --lora.path ''."
+        raise UserError(f"{setting}: {path} has no {ADAPTER_CONFIG}. {remedy}")
     return adapter
 
 
@@ -77,14 +78,8 @@ def _adapter_in(folder: Path) -> Adapter | None:
 
 def _locate_base(setting: str, adapter: Adapter, path: str, files: Sequence[str], needs_weights: bool) -> Path:
     if not path:
-        raise UserError(f"{setting}: the adapter in {adapter.folder} names no base model. {_name_the_base(adapter)}")
+        raise UserError(f"{setting}: the adapter in {adapter.folder} names no base model. {adapter.how_to_name_base()}")
     try:
         return locate(f"{setting}: the base of the adapter in {adapter.folder}", path, files, needs_weights)
     except UserError as error:
-        raise UserError(f"{error}\n{_name_the_base(adapter)}") from None
-
-
-def _name_the_base(adapter: Adapter) -> str:
-    if (adapter.folder / CHECKPOINT_INDEX).exists():  # whose files have checksums
-        return "Merge the checkpoint with `minirl export RUN_DIR --base FOLDER`, where FOLDER has a copy of the base."
-    return f"Put the base model's path in {adapter.folder / ADAPTER_CONFIG}, as base_model_name_or_path."
+        raise UserError(f"{error}\n{adapter.how_to_name_base()}") from None

@@ -199,7 +199,7 @@ def find_lora(config: Config) -> tuple[LoraSpec | None, Adapter | None]:
         return asked if lora.rank else None, None
     adapter = find_adapter("lora.path", lora.path)
     for key, value in vars(adapter.spec).items():
-        if config.is_set(f"lora.{key}") and getattr(asked, key) not in (value, _ALL_TARGETS):
+        if f"lora.{key}" in config.given and getattr(asked, key) not in (value, _ALL_TARGETS):
             words = " ".join(map(str, entries(value)))
             raise UserError(f"lora.{key} differs from that of the adapter at lora.path. Give --lora.{key} {words}.")
     return adapter.spec, adapter
@@ -212,7 +212,8 @@ def _check_covers(adapter: Adapter, model_config: Architecture, path: str) -> No
     if missing := [name for name in filter(is_adapter, shapes) if name not in adapter.tensors]:
         raise UserError(
             f"lora.path: the adapter lacks {missing[0]}. Training needs the same target_modules in every layer, with "
-            "no layers_to_transform. To train new adapters on top of it, give it as model.path, and set lora.rank."
+            "no layers_to_transform. To train new adapters on top of it, give it as --model.path, with "
+            "--lora.path '' and a --lora.rank."
         )
 
 

@@ -79,9 +79,10 @@ class Weights:
         """Refuse an adapter that cannot go on these weights, or that minirl is known to have trained on others."""
         adapter.check_fits(parameter_shapes(self.model_config), str(self._folder))
         if adapter.base_fingerprint not in (None, self.base_fingerprint(depth)):
+            remedy = adapter.how_to_name_base() if adapter in self._adapters else "Use a copy of those."
             raise UserError(
                 f"The adapter in {adapter.folder} was trained on {adapter.base}, and the weights in {self._folder} are "
-                "not the ones that it had there. Use a copy of those."
+                f"not the ones that it had there. {remedy}"
             )
 
     def read_untrained(self) -> dict[str, Tensor]:

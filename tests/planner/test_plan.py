@@ -283,3 +283,22 @@ def test_a_plan_warns_if_few_of_a_steps_sequences_decode_at_once(plan):
     [warning] = few["warnings"]
     assert warning.startswith("only 11 of a rank's 256 sequences") and warning.endswith("Raise system.kv_pool_tokens.")
     assert not enough["warnings"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice", "changes"),
+    [
+        ("--system.decode-batch 4", "Raise system.decode_batch", ["--system.decode-batch 64"]),
+        ("--gpus 4 --gpu-memory-gib 40", "LoRA or an 8-bit sampler", ["--lora.rank 32", "--rollout.weights int8"]),
+        (
+            "--lora.rank 32 --gpu-memory-gib 24",
+            "more GPU memory, or a lower rollout.max_new_tokens",
+            ["--gpu-memory-gib 40", "--rollout.max-new-tokens 512"],
+        ),
+    ],
+)
+def test_the_advice_on_a_thin_batch_widens_it(plan, flags, advice, changes):
+    flags += " --rollout.max-new-tokens 8192"
+    thin = plan("7b", flags)
+    assert advice in thin["warnings"][-1]
+    assert all(plan("7b", f"{flags} {change}")["decoding_at_once"] > thin["decoding_at_once"] for change in changes)
