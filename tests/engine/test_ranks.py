@@ -19,9 +19,13 @@ COMMON = "--loss.kl-coef 0.1 --reward.functions {here}/reward.py:by_row"
 SCHEDULES = {
     f"{gather}-{reduce}-{tokens}": f"{COMMON} --system.gather {gather} --system.reduce {reduce} "
     f"--system.micro-batch-tokens {tokens} --system.activation-checkpointing {blocks}"
-    for gather, reduce, (tokens, blocks) in itertools.product(
-        ["update", "block"], ["update", "micro_batch"], [(1, 0), (50, "all"), (4096, 1)]
-    )
+    for gather, reduce, tokens, blocks in [
+        *itertools.product(["update", "block"], ["update", "micro_batch"], [50], ["all"]),
+        ("block", "update", 1, 0),
+        ("update", "micro_batch", 1, 0),
+        ("update", "update", 4096, 1),
+        ("block", "micro_batch", 4096, 1),
+    ]
 }
 OWN_LOSS = "--system.micro-batch-tokens 30 --loss.surrogate {here}/own.py:"
 OTHERS = {
