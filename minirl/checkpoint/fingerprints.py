@@ -153,7 +153,7 @@ def of_frozen(sources: Mapping[Role, Source], weights: Mapping[Role, Weights]) -
     return frozen
 
 
-def lora_settings(config: Config) -> set[str]:
+def _lora_settings(config: Config) -> set[str]:
     """Return the settings that give the weights under a LoRA run's own adapters, or those that these began as."""
     bases = {setting for role, setting in model_settings(config).items() if role in UPDATE_PHASES}
     return {*bases, "lora.path"} if config.lora.is_on else set()
@@ -162,19 +162,20 @@ def lora_settings(config: Config) -> set[str]:
 def check_frozen(resumed: Provenance, now: Provenance, config: Config) -> None:
     """Refuse other weights for a model that no checkpoint holds, and that a resume reads from its path again."""
     for setting, fingerprint in now.frozen.items():
-        if resumed.frozen[setting] != fingerprint and setting in lora_settings(config):
+        if resumed.frozen[setting] == fingerprint:
+            continue
+        if setting in _lora_settings(config):
             raise UserError(
                 f"The weights at {setting} have changed since the run in {config.run.dir} began, and its adapters were "
                 "trained on them. Put them back, or give another --run.dir."
             )
-        if resumed.frozen[setting] != fingerprint:
-            is_reference = setting == model_settings(config).get("reference")
-            flags = ["--model.reference", flatten(config)[setting]] if is_reference else []
-            raise UserError(
-                f"The weights at {setting} have changed since the run in {config.run.dir} began, and it still scores "
-                "with them. Put them back, or give another --run.dir."
-                + RunFolder(Path(config.run.dir)).branch_advice(config, "these weights", *flags)
-            )
+        is_reference = setting == model_settings(config).get("reference")
+        flags = ["--model.reference", flatten(config)[setting]] if is_reference else []
+        raise UserError(
+            f"The weights at {setting} have changed since the run in {config.run.dir} began, and it still scores "
+            "with them. Put them back, or give another --run.dir."
+            + RunFolder(Path(config.run.dir)).branch_advice(config, "these weights", *flags)
+        )
 
 
 def _refuse_changes(before: Fingerprints, now: Fingerprints, config: Config, allowed: Collection[str] = ()) -> None:

@@ -58,11 +58,11 @@ def how_to_merge(run_dir: Path) -> str:
 
 def write_adapter(folder: Path, tensors: Mapping[str, Tensor], description: Description) -> None:
     """Write these tensors in fp32, as the adapter of the description."""
-    named = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
-    writer = FolderWriter(folder, named, description)
+    in_fp32 = {name: tensor.float().contiguous() for name, tensor in tensors.items()}
+    writer = FolderWriter(folder, in_fp32, description)
     [file] = writer.files
     writer.begin()
-    writer.write(file, named)
+    writer.write(file, in_fp32)
     writer.finish()
 
 
