@@ -1,5 +1,6 @@
 import functools
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from minirl.engine import sharded
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
 from minirl.model.fusing import fuse_layers
+from minirl.model.inference import InferenceModel
+from minirl.model.lora import LoraSpec
 from minirl.model.transformer import Decoder
 from tests import tiny
 
@@ -28,16 +31,29 @@ def test_layers_compile_once_however_long_a_micro_batch_is(folder, tmp_path):
     assert decoder.embed_tokens.weight.grad.any()
 
 
-@pytest.mark.parametrize("fused", [False, True])
+def fused(model_config):
+    decoder = Decoder(model_config)
+    fuse_layers(decoder)
+    return decoder
+
+
+def with_adapters(model_config, in_8_bits=False):
+    model_config = replace(model_config, lora=LoraSpec(3, 5.0, ("q_proj", "v_proj", "up_proj", "down_proj")))
+    return InferenceModel(model_config, torch.float32, torch.device("cpu"), in_8_bits).module.model
+
+
+def with_adapters_in_8_bits(model_config):
+    return with_adapters(model_config, in_8_bits=True)
+
+
+@pytest.mark.parametrize("make_decoder", [Decoder, fused, with_adapters, with_adapters_in_8_bits])
 @torch.no_grad()
-def test_equal_layers_share_one_graph_for_any_number_of_tokens(folder, monkeypatch, fused):
+def test_equal_layers_share_one_graph_for_any_number_of_tokens(folder, monkeypatch, make_decoder):
     graphs = []
     torch.compiler.reset()
     compile_whole = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", functools.partial(compile_whole, fullgraph=True))
-    decoder = Decoder(tiny.model_config_of(folder))
-    if fused:
-        fuse_layers(decoder)
+    decoder = make_decoder(tiny.model_config_of(folder))
     compile_layers(decoder.layers, torch.device("cuda"))
     for length in (30, 41):
         decoder(torch.arange(length), torch.arange(length), lambda q, k, v: q + k.sum() + v.sum())

@@ -1,6 +1,5 @@
 """The sampler's model = the trainer's: with adapters, on a shared base, and in 8 bits."""
 
-import functools
 from dataclasses import replace
 
 import pytest
@@ -10,7 +9,6 @@ from torch import nn
 from minirl.engine.frozen_base import load_whole_base
 from minirl.model import int8
 from minirl.model.attention import PackedAttention
-from minirl.model.compiling import compile_layers
 from minirl.model.inference import InferenceModel
 from minirl.model.lora import LoraLinear, LoraSpec
 from minirl.model.start import Start
@@ -120,18 +118,3 @@ def test_an_adapter_far_below_bf16s_rounding_still_moves_the_outputs(device):
         (y.float() - base.float()).flatten() @ exact / (exact @ exact) for y in (linear(x), added_afterwards)
     )
     assert kept.item() == pytest.approx(1, abs=0.05) and kept_afterwards < 0.3
-
-
-@pytest.mark.parametrize("in_8_bits", [False, True])
-@torch.no_grad()
-def test_layers_with_adapters_share_one_graph(folder, monkeypatch, in_8_bits):
-    graphs = []
-    torch.compiler.reset()
-    compile_whole = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
-    monkeypatch.setattr(torch, "compile", functools.partial(compile_whole, fullgraph=True))
-    model_config = replace(tiny.model_config_of(folder), lora=SOME)
-    decoder = InferenceModel(model_config, torch.float32, torch.device("cpu"), in_8_bits).module.model
-    compile_layers(decoder.layers, torch.device("cuda"))
-    for length in (30, 41):
-        decoder(torch.arange(length), torch.arange(length), lambda q, k, v: q + k.sum() + v.sum())
-    assert len(graphs) == 1
