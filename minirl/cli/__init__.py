@@ -143,7 +143,8 @@ class _ExportFlags:
     base: Annotated[str, arg(metavar="MODEL")] = ""
     """After LoRA, a copy of the model that the run started from, if that has moved."""
     adapter: bool = False
-    """After LoRA, write only the adapter, by default to RUN_DIR/adapter-step-N. That needs no base."""
+    """After LoRA, write only the adapter, by default to RUN_DIR/adapter-step-N. That needs no base, unless the run
+    started from another adapter as model.path."""
 
 
 def main(argv: Sequence[str] | None = None) -> None:
