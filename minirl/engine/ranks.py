@@ -6,6 +6,7 @@ healthy waiting never runs into a timeout, and stalls are left to the watchdog.
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -21,7 +22,7 @@ from minirl.engine.rendezvous import Rendezvous, choose_gloo_interface
 from minirl.episode import Episodes
 from minirl.utils.errors import Diverged, SharedError, Stopped, UserError, differences
 from minirl.utils.phases import phase
-from minirl.utils.private_torch import collectives_issued
+from minirl.utils.private_torch import collectives_issued, forget_process_groups
 
 _Value = TypeVar("_Value")
 _Arguments = TypeVarTuple("_Arguments")
@@ -36,10 +37,9 @@ class Ranks:
     device: torch.device
     check_stop: Callable[[], None] = lambda: None
     """It raises `Stopped` if this rank has been asked to stop."""
-    channel: Any = None
-    """The gloo process group."""
-    save_channel: Any = None
-    """The thread that saves has a group of its own, since its order among the main thread's collectives varies."""
+    _channels: dict[str, Any] = field(default_factory=dict)
+    """The gloo group of each thread. Saving has its own, since its order among the main thread's collectives varies."""
+    _thread: str = "main"
     _meshes: dict[tuple[int, ...], DeviceMesh] = field(default_factory=dict)
     _weight_channels: list[Any] = field(default_factory=list)
 
@@ -59,13 +59,29 @@ class Ranks:
             dist.init_process_group("gloo", **options)
         with phase("connecting") as connecting:
             connecting.tick()  # the first channel is open
-            channel, save_channel = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
-        ranks = cls(rank, nodes, device, check_stop, channel, save_channel)
+            channels = {thread: dist.new_group(backend="gloo", timeout=_PATIENCE) for thread in ("main", "save")}
+        ranks = cls(rank, nodes, device, check_stop, channels)
         ranks.barrier()
         return ranks
 
     def leave(self) -> None:
+        """Close the channels, and wait for gloo's threads to end.
+
+        Such a thread frees a collective's tensors after the caller has gone on, for which it takes the GIL. If Python
+        is exiting by then, the process aborts. The threads end only when nothing refers to their group any more.
+        """
         dist.destroy_process_group()
+        self._channels.clear()
+        if self.device.type == "cpu" and self.world_size > 1:  # the weights have travelled over gloo too
+            self._weight_channels.clear()
+            for mesh in self._meshes.values():
+                forget_process_groups(mesh)
+            gc.collect()  # FSDP2's state refers to the groups, and to itself
+
+    @property
+    def channel(self) -> Any:
+        """The gloo process group."""
+        return self._channels.get(self._thread)
 
     @property
     def world_size(self) -> int:
@@ -102,11 +118,12 @@ class Ranks:
         return self._meshes[shape]
 
     def for_saving(self) -> Self:
-        return replace(self, channel=self.save_channel)
+        return replace(self, _thread="save")
 
     def collectives_issued(self) -> tuple[int, int]:
         """Return how many collectives the main thread has queued, and how many the thread that saves has."""
-        return collectives_issued([self.channel, *self._weight_channels]), collectives_issued([self.save_channel])
+        main, save = self._channels.get("main"), self._channels.get("save")
+        return collectives_issued([main, *self._weight_channels]), collectives_issued([save])
 
     def all_gather(self, value: _Value) -> list[_Value]:
         """Return every rank's value, on every rank. `schedule.txt` calls this a meeting."""

@@ -11,10 +11,12 @@ _Result = TypeVar("_Result")
 def in_background(work: Callable[[], _Result]) -> Future[_Result]:
     """Start `work` in a thread that, unlike an executor's, cannot delay an exit. A caller may stop waiting for it."""
     outcome: Future[_Result] = Future()
+    # The thread lets go of the work before it reports. To free a tensor while Python exits would abort the process.
+    pending = [work]
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            outcome.set_result(pending.pop()())
         except BaseException as error:
             outcome.set_exception(error)
 

@@ -13,6 +13,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.fx.experimental._config
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import TensorMeta
 
@@ -70,6 +71,11 @@ def sharded_zeros(parameter: Tensor) -> Tensor:
 def set_all_gather_hooks(parameter: Tensor, before: Callable[..., Any], after: Callable[..., Any]) -> None:
     """Install FSDP2's all-gather extension, which it looks for on a parameter's local tensor."""
     vars(cast(DTensor, parameter)._local_tensor).update(fsdp_pre_all_gather=before, fsdp_post_all_gather=after)
+
+
+def forget_process_groups(mesh: DeviceMesh) -> None:
+    """Have a mesh let go of its groups, if it holds any. DTensor's caches keep the mesh itself for good."""
+    getattr(mesh, "_pg_registry", {}).clear()
 
 
 def collectives_issued(groups: Sequence[Any]) -> int:

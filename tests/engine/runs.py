@@ -124,3 +124,5 @@ if __name__ == "__main__":
                 Path(f"{config.run.dir}-error-{ranks.rank}").write_text(str(error))
     ranks.barrier()
     ranks.leave()
+    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    Path(sys.argv[1]).with_name(f"threads-{ranks.rank}").write_text("".join(threads))

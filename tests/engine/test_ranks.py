@@ -131,6 +131,12 @@ def test_samples_and_weights_do_not_depend_on_ranks_or_schedule(launch, folder, 
     tiny.Run(launch(ranks) / schedule).assert_same(tiny.Run(launch(1) / other), folder)
 
 
+@pytest.mark.parametrize(("ranks", "count"), [(2, 2), (3, 3), ("2 nodes", 4)])
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(launch, ranks, count):
+    for rank in range(count):
+        assert "gloo" not in (launch(ranks) / f"threads-{rank}").read_text()
+
+
 def test_more_ranks_than_episodes_or_held_out_rows(launch, folder):
     tiny.Run(launch(3) / "few").assert_same(tiny.Run(launch(1) / "few"), folder)
 
