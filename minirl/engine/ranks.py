@@ -77,6 +77,7 @@ class Ranks:
             for mesh in self._meshes.values():
                 forget_process_groups(mesh)
             gc.collect()  # FSDP2's state refers to the groups, and to itself
+            gc.collect()  # after an error in a pass, autograd's graph held that state until the first collection
 
     @property
     def channel(self) -> Any:
