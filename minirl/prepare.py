@@ -332,6 +332,8 @@ def _begin(job: Job[Data], stored: Config | None) -> None:
     changed: list[str] = []
     if not config.run.trial_steps:
         now = fingerprints.take(config, job.sources, job.weights, job.train, job.held_out, job.functions)
+    if job.resumed:
+        fingerprints.check_frozen(job.resumed, job.provenance, now, config)
     if stored:
         planned = override(config, {"system.dtype": job.plan.dtype})  # so that another automatic dtype is reported
         now, changed = fingerprints.check_resumed(stored, planned, job.sources, job.train, now, job.resumed)
@@ -387,5 +389,3 @@ def _check_can_go_on(job: Job[Data], step: int, finished_at: int | None) -> None
         raise UserError(
             f"The run in {folder.path} has trained its adapter, and lacks only the merge. {how_to_merge(folder.path)}"
         )
-    if job.resumed:
-        fingerprints.check_frozen(job.resumed, job.provenance, config)

@@ -87,7 +87,7 @@ def open_branch(
         roles = _roles_that_go_on(origin, config, before, now)
         _check_lora(first, config, sources["policy"], origin.checkpoint)
         for role in roles:
-            _check_architecture(role, sources[role], origin.checkpoint)
+            _check_architecture(role, sources[role], origin.checkpoint, config)
         if config.lora.is_on:
             _check_bases(roles, sources, fingerprints.of_frozen(sources, weights), first, manifest)
         trained = read_source("run.resume_from", str(origin.checkpoint), base=config.model.path)
@@ -129,7 +129,7 @@ def _check_lora(first: Config, config: Config, policy: Source, checkpoint: Path)
             f"A branch needs the first run's lora settings, since {checkpoint} holds "
             f"{f'adapters of rank {saved.rank} and alpha {saved.alpha:g}' if saved else 'a whole model'}. "
             "To start from its weights alone, give it as --model.path in place of --run.resume-from."
-            + (without_start_adapter(config) if first.lora.path else "")
+            + without_start_adapter(config)
         )
 
 
@@ -148,7 +148,7 @@ def _check_bases(
             )
 
 
-def _check_architecture(role: Role, source: Source, checkpoint: Path) -> None:
+def _check_architecture(role: Role, source: Source, checkpoint: Path, config: Config) -> None:
     """Refuse a model whose parameters are not the checkpoint's. Their meaning may differ, as with a longer RoPE."""
     saved = {name: tensor.get_shape() for name, tensor in saved_tensors(checkpoint, f"{role}/weight/").items()}
     if ("score.weight" in saved) != source.model_config.scalar:
@@ -156,6 +156,7 @@ def _check_architecture(role: Role, source: Source, checkpoint: Path) -> None:
             raise UserError(
                 f"{checkpoint} holds a language model, but this run trains a reward model. "
                 "To start from its weights alone, give it as --model.path in place of --run.resume-from."
+                + without_start_adapter(config)
             )
         raise UserError(
             f"{checkpoint} holds a reward model, but this run trains a language model. "

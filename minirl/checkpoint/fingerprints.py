@@ -61,9 +61,9 @@ def take(
         found[f"the config of {source.setting}"] = _of_config(source.folder)
         found[f"the tokenizer of {source.setting}"] = _of_tokenizer(source.tokenizer)
         found[f"the chat template of {source.setting}"] = _of_template(source.tokenizer)
-        found.setdefault(f"the weights at {source.setting}", of_weights(weights[role]))
+        found.setdefault(_weights_name(source.setting), of_weights(weights[role]))
     if adapter := sources["policy"].start_adapter:
-        found["the adapter at lora.path"] = _hash(adapter.fingerprint())
+        found[_weights_name("lora.path")] = _hash(adapter.fingerprint())
     if loss_hash := code_hash([config.loss.advantage, config.loss.surrogate]):
         found[_CODE[2]] = _hash(loss_hash)
     return found | _of_code(functions)
@@ -94,7 +94,7 @@ def check_resumed(
         # The starting weights of a model that learns are not read again, so they may have been replaced.
         frozen = {sources[role].setting for role in _read_again(sources)}
         for setting in sorted({source.setting for source in sources.values()} - frozen - changed_settings.keys()):
-            name = f"the weights at {setting}"
+            name = _weights_name(setting)
             if name in before and before[name] != now[name]:
                 lines.append(f"{name}, which a resume takes from its checkpoint")
                 now = now | {name: before[name]}
@@ -159,23 +159,19 @@ def _lora_settings(config: Config) -> set[str]:
     return {*bases, "lora.path"} if config.lora.is_on else set()
 
 
-def check_frozen(resumed: Provenance, now: Provenance, config: Config) -> None:
+def check_frozen(resumed: Provenance, current: Provenance, now: Fingerprints, config: Config) -> None:
     """Refuse other weights for a model that no checkpoint holds, and that a resume reads from its path again."""
-    for setting, fingerprint in now.frozen.items():
-        if resumed.frozen[setting] == fingerprint:
-            continue
-        if setting in _lora_settings(config):
-            raise UserError(
-                f"The weights at {setting} have changed since the run in {config.run.dir} began, and its adapters were "
-                "trained on them. Put them back, or give another --run.dir."
-            )
-        is_reference = setting == model_settings(config).get("reference")
-        flags = ["--model.reference", flatten(config)[setting]] if is_reference else []
-        raise UserError(
-            f"The weights at {setting} have changed since the run in {config.run.dir} began, and it still scores "
-            "with them. Put them back, or give another --run.dir."
-            + RunFolder(Path(config.run.dir)).branch_advice(config, "these weights", *flags)
-        )
+    settings = [setting for setting, fingerprint in current.frozen.items() if resumed.frozen[setting] != fingerprint]
+    if not settings:
+        return
+    before = read_fingerprints(Path(config.run.dir, CONFIG_FILE))
+    changed = [*map(_weights_name, settings), *(name for name in before if before[name] != now.get(name))]
+    under_adapters = [setting for setting in settings if setting in _lora_settings(config)]
+    use = "its adapters were trained on them" if under_adapters else "it still scores with them"
+    raise UserError(
+        f"The weights at {(under_adapters or settings)[0]} have changed since the run in {config.run.dir} began, and "
+        f"{use}. Put them back, or give another --run.dir." + _branch_advice(config, "these weights", changed)
+    )
 
 
 def _refuse_changes(before: Fingerprints, now: Fingerprints, config: Config, allowed: Collection[str] = ()) -> None:
@@ -185,8 +181,27 @@ def _refuse_changes(before: Fingerprints, now: Fingerprints, config: Config, all
         raise UserError(
             f"Since the run in {config.run.dir} began, {' and '.join(changed)} {verb} changed. "
             "Put back what it began with, or give the path where that is now. To start anew, give another --run.dir."
-            + RunFolder(Path(config.run.dir)).branch_advice(config, "these inputs")
+            + _branch_advice(config, "these inputs", changed)
         )
+
+
+def _branch_advice(config: Config, what: str, changed: Collection[str]) -> str:
+    """Return a line on how to branch with the inputs of these fingerprints, unless `branch.py` may refuse them."""
+    settings = model_settings(config)
+    learners = [setting for role, setting in settings.items() if role in UPDATE_PHASES]
+    must_stay = {f"the {part} of {setting}" for setting in learners for part in ("config", "tokenizer")}
+    must_stay |= {_weights_name(setting) for setting in _lora_settings(config)}
+    if must_stay.intersection(changed):
+        return ""
+    flags = []
+    if "reference" in settings and _weights_name(settings["reference"]) in changed:
+        flags = ["--model.reference", flatten(config)[settings["reference"]]]
+    return RunFolder(Path(config.run.dir)).branch_advice(config, what, *flags)
+
+
+def _weights_name(setting: str) -> str:
+    """Return the name of the fingerprint of the weights that a setting gives."""
+    return f"the {'adapter' if setting == 'lora.path' else 'weights'} at {setting}"
 
 
 def _check_format_1(

@@ -41,6 +41,7 @@ class Origin:
             f"run.resume_from: {given} does not hold its run's settings, and is not in a run folder that does. "
             f"Copy that run's config.toml to {checkpoint / SETTINGS_FILE}. "
             "To start from its weights alone, give it as --model.path in place of --run.resume-from."
+            + without_start_adapter(config)
         )
 
 

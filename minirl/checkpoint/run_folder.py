@@ -17,6 +17,7 @@ from typing import Any
 from minirl.checkpoint.files import CheckpointFolder
 from minirl.checkpoint.stored_settings import (
     CONFIG_FILE,
+    changes,
     for_checkpoints,
     forbidden_changes,
     has_steps,
@@ -35,6 +36,7 @@ _EVAL_SAMPLES = "eval_samples.jsonl"
 # A run replaces or cuts these, so it keeps out of any other folder that has one.
 _MAIN_NAMES = (CONFIG_FILE, "model", "checkpoints", _METRICS, _SAMPLES, _EVAL_SAMPLES)
 _OTHER_FILES = ("schedule.txt", "curves.png", "trace.json", "trace.partial", "wandb-id")
+_STARTS = ("model.path", "lora.path")  # a branch may refuse other weights at these
 # JSON allows these inside a string, but many readers take them for the end of a line.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 _STEP = re.compile(rb'\{"step": (\d+)')
@@ -69,7 +71,8 @@ class RunFolder:
         if forbidden := forbidden_changes(stored, config):
             lines = "".join(f"  {line}\n" for line in forbidden.values())
             has_other_adapters = any(name.startswith("lora.") for name in forbidden)
-            can_branch = not has_other_adapters and stored.method.head == config.method.head
+            may_be_another_model = bool(changes(stored, config).keys() & _STARTS)
+            can_branch = not (has_other_adapters or may_be_another_model) and stored.method.head == config.method.head
             raise UserError(
                 f"run.dir {self.path} holds a run with other settings, which a resume cannot change:\n{lines}"
                 "To resume it, use its settings. To start a new run, give another --run.dir."

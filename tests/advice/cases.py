@@ -19,7 +19,8 @@ SFT = f"{ROWS} --algorithm sft"
 PLAN = "plan --model.path model --data.max-prompt-tokens 20 --rollout.max-new-tokens 20"
 SCORE = "score a.jsonl --reward.workers 1"
 EVAL = "eval tiny.toml --rollout.max-new-tokens 2"
-TRAIN = "train tiny.toml --run.steps 0 --data.eval"
+TRAIN = "train tiny.toml --run.steps 1 --rollout.max-new-tokens 2 --data.eval"
+JUDGED = f"{TRAIN} --reward.functions --reward.model {{judge}}"  # with no function, no worker has to start
 TEMPLATE = "model/chat_template.jinja"
 TOOLS_TEMPLATE = (
     "{{ tools }} {% for m in messages %}{{ m.role }} w1{{ m.content }}" + tiny.CALLS + " <end> {% endfor %}"

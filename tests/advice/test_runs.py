@@ -292,6 +292,23 @@ def test_what_a_resume_refuses_goes_on_in_a_branch(run, refusal, what):
     assert [line["step"] for line in tiny.Run(Path("second")).steps] == [2]
 
 
+def test_a_finished_run_on_other_weights_offers_a_branch_with_those_as_its_reference(finished, run, refusal):
+    line = "train dpo.toml --model.path {other}"
+    _, found, flags = refusal(line).partition("give another --run.dir and a higher --run.epochs, and:")
+    assert found
+    run(f"{line} {ELSEWHERE} --run.epochs 1.5 {flags}")
+    assert [line["step"] for line in tiny.Run(Path("elsewhere")).steps] == [3]
+
+
+@pytest.mark.parametrize("model", ["mistral", "foreign"])
+def test_no_branch_is_offered_to_another_architecture_or_vocabulary(finished, run, refusal, model):
+    for line in (f"train dpo.toml --model.path {{{model}}}", f"{RESUME} --model.path {{{model}}}"):
+        said = refusal(line)
+        assert "give another --run.dir" in said and "--run.resume-from" not in said
+    run(f"{line} {ELSEWHERE}")
+    assert len(tiny.Run(Path("elsewhere")).steps) == 3
+
+
 def test_a_run_whose_checkpoints_disk_is_gone_starts_again_without_its_metrics(run, refusal, tmp_path):
     train = "train tiny.toml --rollout.max-new-tokens 2 --data.eval --run.steps 1"
     run(f"{train} --run.keep-checkpoints 0")
