@@ -5,17 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
-import torch
 
-import minirl
-from minirl.engine.ranks import Ranks
-from minirl.functions.factory import RESET, Factory
 from minirl.functions.in_process import imported
 from minirl.functions.tools import describe
-from minirl.user_objectives import UserSurrogate, open_objectives
 from minirl.utils.errors import UserError
 from tests import tiny
 from tests.advice.cases import (
+    JUDGED,
     ROWS,
     SCORE,
     SHORT,
@@ -23,6 +19,7 @@ from tests.advice.cases import (
     TOOL,
     TOOLS_TEMPLATE,
     TRAIN,
+    chat,
     each_change,
     rows,
     write,
@@ -99,6 +96,15 @@ CASES = [
         [{"t.py": TOOL}],
     ),
     (
+        f"{JUDGED} --environment.function e.py:f --environment.workers 1 --environment.max-turns 2",
+        {"e.py": "def f(completion): return 1"},
+        "An environment returns text, a list of messages that are not the assistant's, None for the end, or a dict",
+        [
+            {"e.py": f"def f(completion): return {reply}"}
+            for reply in ("'w9'", chat("user"), None, {"messages": "w9", "reward": 1, "state": 2})
+        ],
+    ),
+    (
         f"{SCORE} --reward.functions json",
         rows(SAMPLE, SAMPLE | {"group": "0"}),
         "Mend or remove this line",
@@ -151,28 +157,29 @@ def test_the_advice_on_a_class_that_gives_no_reward_works(train, tmp_path, capsy
 
 
 @pytest.mark.parametrize(
-    ("setting", "source", "advice", "mended"),
+    ("setting", "wrong", "advice", "mended"),
     [
-        ("advantage", "def f(reward): ...", "Did you mean rewards", "def f(rewards): ..."),
+        ("advantage", "(reward): ...", "Did you mean rewards", "(rewards): return rewards"),
+        ("advantage", "(x): ...", "Choose from: rewards, episodes, groups", "(rewards, episodes): return rewards"),
+        ("advantage", "(x): ...", "episodes, groups", "(rewards, groups): return rewards"),
+        ("surrogate", "(logprobs, /): ...", "by keyword", "(logprobs): return -logprobs"),
         (
-            "advantage",
-            "def f(x): ...",
-            "Choose from: rewards, episodes, groups",
-            "def f(rewards, episodes, groups): ...",
+            "surrogate",
+            "(logprobs): return logprobs.sum()",
+            "a loss for each",
+            "(logprobs): return -logprobs",
         ),
-        ("surrogate", "def f(logprobs, /): ...", "by keyword", "def f(logprobs): ..."),
+        (
+            "surrogate",
+            "(logprobs): return -logprobs, dict(a='b')",
+            "a dict of numbers, or of a value",
+            "(logprobs): return -logprobs, dict(a=1, b=logprobs)",
+        ),
     ],
 )
-def test_the_advice_on_a_loss_of_the_users_works(tmp_path, setting, source, advice, mended):
-    def opened(source):
-        (tmp_path / "mine.py").write_text(source)
-        config = minirl.configure(settings={f"loss.{setting}": f"{tmp_path}/mine.py:f"})
-        with open_objectives(config, Ranks(0, [0], torch.device("cpu"))) as objectives:
-            return objectives
-
-    with pytest.raises(UserError, match=advice):
-        opened(source)
-    assert opened(mended)
+def test_the_advice_on_a_loss_of_the_users_works(follow, setting, wrong, advice, mended):
+    follow(f"{JUDGED} --loss.{setting} mine.py:f", {"mine.py": f"def f{wrong}"}, advice, {"mine.py": f"def f{mended}"})
+    assert tiny.Run(Path("runs/tiny")).steps[0]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(("name", "advice"), [("evn", "Did you mean even?"), ("f", "Choose from: even, even_words")])
@@ -183,14 +190,11 @@ def test_a_function_that_is_suggested_can_be_loaded(run, name, advice):
         assert even("", [2]) == 1
 
 
-def test_a_class_serves_once_it_has_a_reset():
-    class Game:
-        def get_reward(self): ...
-
-    with pytest.raises(UserError, match="needs a method `reset`"):
-        Factory(["Game"], Game, [], wait_for=None)
-    Game.reset = lambda self: "w9"
-    assert Factory(["Game"], Game, [], wait_for=None).functions[RESET](0) == "w9"
+def test_a_class_serves_once_it_has_a_reset(follow):
+    source = "class Game:\n    def get_reward(self): return 2\n"
+    line = f"{TRAIN} --reward.functions --environment.factory e.py:Game --environment.workers 1"
+    follow(line, {"e.py": source}, "needs a method `reset`", {"e.py": f"{source}    def reset(self): return 'w9'"})
+    assert {sample["reward"] for sample in tiny.Run(Path("runs/tiny")).samples} == {2}
 
 
 @pytest.mark.parametrize("kind", [str, int, float, bool, Literal["a"], list[int], dict[str, int], int | str], ids=str)
@@ -203,25 +207,8 @@ def test_a_tools_parameter_can_have_each_type_that_is_offered(kind):
     assert describe("tool", tool)["function"]["parameters"]["properties"]["key"]
 
 
-@pytest.mark.parametrize(
-    ("wrong", "rule", "right"),
-    [
-        (torch.sum, "a tensor with a loss for each of 3 tokens", torch.neg),
-        (lambda x: (-x, {"a": "b"}), "a dict of numbers, or of a value", lambda x: (-x, {"a": 1, "b": x})),
-    ],
-)
-def test_a_loss_is_taken_once_it_gives_what_it_must(wrong, rule, right):
-    def losses(function):
-        return UserSurrogate("f", lambda logprobs: function(logprobs))(logprobs=torch.ones(3, requires_grad=True))[0]
-
-    with pytest.raises(UserError, match=rule):
-        losses(wrong)
-    assert losses(right).tolist() == [-1] * 3
-
-
 def test_an_advantage_is_taken_once_it_gives_what_it_must(run, refusal):
-    flags = "--reward.functions --reward.model {judge} --rollout.max-new-tokens 2 --run.steps 1"
-    line = f"{TRAIN} {flags} --loss.advantage mine.py:f"
+    line = f"{JUDGED} --loss.advantage mine.py:f"
     for result, rule in [("1", "an entry for each of 3 episodes"), ("[[1] * 9] * 3", "one number, or one for each")]:
         write({"mine.py": f"def f(episodes): return {result}"})
         assert rule in refusal(line)

@@ -211,7 +211,7 @@ def test_ranks_connect_on_an_interface_that_is_there(folder, tmp_path, monkeypat
     def job(interface):
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", interface)
         flags = f"--model.path {folder} --algorithm sft --data.train {tmp_path}/a.jsonl --run.dir {tmp_path}/run"
-        return jobs.torchrun(2, "-m", "minirl", "train", *flags.split(), "--run.steps", 0)
+        return jobs.torchrun(2, "-m", "minirl", "train", *flags.split(), "--run.steps", 1)
 
     tiny.write_rows(tmp_path / "a.jsonl", [SHORT])
     assert "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME" in job("no-such-one").output

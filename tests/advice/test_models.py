@@ -8,17 +8,16 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-import minirl
 from minirl.config import DataConfig
 from minirl.data.observations import Observations
 from minirl.data.rows import ROLES, Row
 from minirl.data.tokenizer import Tokenizer
 from minirl.functions.in_process import imported
-from minirl.model.sources import find_sources
 from minirl.utils.errors import UserError
 from tests import tiny
 from tests.advice.cases import (
     CALL,
+    JUDGED,
     PLAN,
     ROWS,
     SFT,
@@ -140,7 +139,7 @@ CASES = [
         [answering(content="<think> w8 </think> w9"), answering()],
     ),
     (
-        f"train --model.path model {tiny.supervised('sft', '.')} --run.steps 0",
+        f"train --model.path model {tiny.supervised('sft', '.')} --run.steps 1",
         {"model/model.safetensors": None},
         "has no weights. It needs one of model.safetensors",
         [("path model", "path {other}")],
@@ -179,19 +178,15 @@ def test_the_advice_on_an_environments_reply_works(folder, tmp_path, role, templ
     assert all("w20" in reply(**change) for change in changes)
 
 
-def sources(**settings):
-    return find_sources(minirl.configure("tiny.toml", settings))
-
-
-def test_a_language_model_gives_way_to_any_of_the_three_kinds_of_reward_model(run):
-    with pytest.raises(UserError, match="a sequence classifier, or a model with a value head, or train one from it"):
-        sources(**{"reward.model": "model"})
+def test_a_language_model_gives_way_to_any_of_the_three_kinds_of_reward_model(run, refusal):
+    advice = "a sequence classifier, or a model with a value head, or train one from it"
+    assert advice in refusal(f"{JUDGED} --reward.model model")
     value_head = {"v_head.summary.weight": torch.ones(1, 64), "v_head.summary.bias": torch.ones(1)}
     save_file(value_head, shutil.copytree("model", Path("valued")) / "value_head.safetensors")
     run(f"train --model.path model {tiny.supervised('reward_model', '.')} --run.steps 1 --run.dir trained")
-    paths = tiny.write_reward_model(Path("judge")), "valued", "trained/model"
-    heads = [sources(**{"reward.model": path})["reward_model"].scalar_head() for path in paths]
-    assert heads == ["sequence_classifier", "value_head", "sequence_classifier"]
+    for number, path in enumerate(["{judge}", "valued", "trained/model"]):
+        run(f"{JUDGED} --reward.model {path} --run.dir {number}")
+        assert len({sample["rewards"]["reward.model"] for sample in tiny.Run(Path(str(number))).samples}) > 1
 
 
 @pytest.mark.parametrize("written", [{"family": "llama"}, {"family": "gemma", "num_labels": 1, "head_dim": 16}])
@@ -206,16 +201,15 @@ def test_a_classifier_that_is_no_reward_model_serves_in_the_shipped_function(ref
 
 
 @pytest.mark.parametrize(
-    ("setting", "algorithm", "advice", "mended"),
+    ("flags", "advice", "mended"),
     [
-        ("critic.path", "ppo", "Set critic.path to policy", "policy"),
-        ("model.teacher", "distill", "Choose a teacher from the same family", "model"),
-        ("model.reference", "dpo", "Choose a reference from the same family", "model"),
+        ("--algorithm ppo --critic.path", "Set critic.path to policy", "policy"),
+        ("--algorithm distill --model.teacher", "Choose a teacher from the same family", "model"),
+        ("--loss.kl-coef 1 --model.reference", "Choose a reference from the same family", "model"),
     ],
 )
-def test_the_advice_on_too_small_a_vocabulary_works(run, setting, algorithm, advice, mended):
+def test_the_advice_on_too_small_a_vocabulary_works(run, refusal, flags, advice, mended):
     write({shutil.copytree("model", Path("small")) / "config.json": {"vocab_size": 30}})
-    with pytest.raises(UserError, match=f"vocab_size of 30.*{advice}"):
-        sources(algorithm=algorithm, **{setting: "small"})
-    found = sources(algorithm=algorithm, **{setting: mended})
-    assert len(found) > 1 and {source.model_config.vocab_size for source in found.values()} == {tiny.VOCABULARY}
+    assert re.search(f"vocab_size of 30.*{advice}", refusal(f"{JUDGED} {flags} small"))
+    run(f"{JUDGED} {flags} {mended}")
+    assert tiny.Run(Path("runs/tiny")).steps

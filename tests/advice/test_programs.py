@@ -10,16 +10,18 @@ import pytest
 import torch
 
 import minirl
-from minirl import recipe as recipes
 from minirl.utils.errors import UserError
 from minirl.utils.python_objects import PythonObject
 from tests import tiny
 
 
-def test_the_advice_to_a_program_works(recipe):
+def test_the_advice_to_a_program_works(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    short = {"run.dir": tmp_path / "run", "run.steps": 1, "rollout.max_new_tokens": 2}
     with pytest.raises(UserError, match=re.escape('minirl.configure(settings={"algorithm": "ppo"})')):
-        recipes.checked(dataclasses.replace(minirl.configure(recipe), algorithm="ppo"), "train")
-    assert recipes.checked(minirl.configure(recipe, {"algorithm": "ppo"}), "train").loss.advantage == "gae"
+        minirl.train(dataclasses.replace(minirl.configure(recipe, short), algorithm="ppo"))
+    minirl.train(minirl.configure(recipe, short | {"algorithm": "ppo"}))
+    assert "critic_grad_norm" in tiny.Run(tmp_path / "run").steps[0]
 
     def sample(prompts, limit):
         return minirl.Sampler(minirl.configure(recipe, {"data.max_prompt_tokens": limit}), device="cpu").sample(prompts)

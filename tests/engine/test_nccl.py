@@ -261,9 +261,18 @@ def test_after_an_nccl_error_a_restart_outlives_torchs_abort_timer(recipe, tmp_p
         assert verdicts(first, second) == ["rank 1 died in update at step 3"]
 
 
-def test_a_wrong_interface_ends_the_start_and_the_settings_are_named(recipe, tmp_path, monkeypatch):
+def test_a_wrong_interface_ends_the_start_and_the_advice_on_it_works(recipe, tmp_path, monkeypatch):
+    flags = *FP32.split(), "--run.steps", 1, "--run.dir", tmp_path / "run"
+    program = *ON_GPUS, "minirl", "train", recipe, *flags
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "no-such-interface")
-    with jobs.start(2, *ON_GPUS, "minirl", "train", recipe, "--run.dir", tmp_path / "run", gpu=True) as job:
+    with jobs.start(2, *program, gpu=True) as job:
         assert job.wait().code != 0
         assert len(verdicts(job)) == 1
         assert "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME" in job.output
+
+    for name in ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    with jobs.start(2, *program, gpu=True) as job:
+        assert job.wait(600).code == 0
+        assert " on cuda, " in job.output
+    assert tiny.Run(tmp_path / "run").steps[0]["grad_norm"] > 0
