@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import json
 import re
 import sys
@@ -10,6 +11,7 @@ import transformers
 from huggingface_hub import constants
 
 from minirl.cli import main
+from minirl.report import speed
 from minirl.report.reporter import Reporter
 from minirl.utils.errors import UserError
 from minirl.utils.phases import watched_by
@@ -21,6 +23,7 @@ from tests.hub import Hub  # noqa: E402
 
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 transformers.logging.disable_progress_bar()
+speed._matmul_flops = functools.cache(speed._matmul_flops)  # or each of a thousand runs would measure the machine
 
 
 def pytest_configure(config):

@@ -17,7 +17,8 @@ from minirl.sampler.scheduler import Scheduler
 from minirl.utils.private_torch import local
 from tests import plain, tiny
 
-PPO = ("--algorithm", "ppo", "--critic.lr", "1e-3", "--run.eval-every", "2", "--system.micro-batch-tokens", "60")
+PPO = ("--algorithm", "ppo", "--critic.lr", "1e-3", "--run.eval-every", "2", "--system.micro-batch-tokens", "30")
+PPO += ("--rollout.prompts-per-step", "2", "--rollout.max-new-tokens", "6")
 LEVERS = [
     "--system.activation-checkpointing all",
     "--system.optimizer-state host",

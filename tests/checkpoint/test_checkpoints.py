@@ -23,6 +23,8 @@ from tests import plain, tiny
 from tests.jobs import wait_until
 
 FLAGS = ["--loss.kl-coef", "0.1", "--run.steps", "4", "--run.eval-every", "2", "--system.micro-batch-tokens", "40"]
+FLAGS += ["--rollout.prompts-per-step", "2", "--rollout.max-new-tokens", "6"]
+LONGER = "--rollout.prompts-per-step 4 --rollout.max-new-tokens 20"  # so that some groups end before others
 
 
 def steps_saved(run):
@@ -79,8 +81,8 @@ PPO = """--algorithm ppo --critic.lr 1e-3 --critic.solo-steps 1 --optim.ppo-epoc
         (PPO, "critic", 2),
         (PPO, "critic_update", 3),  # the policy has changed by then, so the step is finished first
         ("--algorithm dapo --reward.functions {here}/reward.py:by_row", "update", 2),
-        ("--rollout.extra-groups 6", "update", 2),
-        (f"{PPO} --rollout.extra-groups 3 --rollout.extra-rounds 1", "critic_update", 3),
+        (f"{LONGER} --rollout.extra-groups 6", "update", 2),
+        (f"{PPO} --rollout.max-new-tokens 20 --rollout.extra-groups 3 --rollout.extra-rounds 1", "critic_update", 3),
         (f"{tiny.supervised('sft', '{here}')} --optim.schedule linear", "update", 2),
         (f"{tiny.supervised('reward_model', '{here}')} --optim.warmup-steps 3", "update", 2),
     ],
@@ -111,7 +113,7 @@ def test_an_error_between_a_steps_updates_saves_no_half_step(train, tmp_path, mo
 @pytest.mark.gpu
 def test_stop_and_resume_with_cuda_graphs(stopped, train, folder, monkeypatch):
     torch.compiler.reset()
-    flags = "--run.export-dtype", "float32", "--run.save-every", 1
+    flags = *LONGER.split(), "--run.export-dtype", "float32", "--run.save-every", 1
     before = stopped(Runner, "decode", "rollout", 3, *flags, device="cuda")
     assert steps_saved(before) == [2, 1]
     graphs, load = [], Scheduler.load
@@ -183,12 +185,14 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("damage", [flip_a_bit, os.remove, lambda path: os.truncate(path, 10)])
 @pytest.mark.parametrize("name", ["__0_0.distcp", ".metadata", "manifest.json"])
-def test_a_damaged_checkpoint_is_passed_over_aloud(train, unbroken, folder, capsys, damage, name):
-    flags = *FLAGS, "--run.save-every", 1
-    run = train(*flags, "--run.steps", 3)
+def test_a_damaged_checkpoint_is_passed_over_aloud(train, unbroken, folder, tmp_path, capsys, damage, name):
+    flags = *FLAGS, "--run.save-every", 1, "--run.keep-checkpoints", 3
+    run = tiny.Run(shutil.copytree(unbroken(*flags).path, tmp_path / "run"))
+    for later in ("model", "checkpoints/step-000004"):
+        shutil.rmtree(run.path / later)
     damage(run.path / "checkpoints" / "step-000003" / name)
     with (run.path / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 4, "rew')
+        file.write('{"step": 5, "rew')
     resumed = train(*flags)
     assert f"step-000003/{name}" in (said := capsys.readouterr().out)
     assert "falling back to the checkpoint of step 2" in said

@@ -184,7 +184,9 @@ def plant():
         subprocess.Popen = lambda command, **options: start(["sh", "-c", 'sleep 7; exec "$@"', "", *command], **options)
     if PLACE == "only save":  # or the next save would wait for this one, and stop the training
         save = Checkpoints.save
-        Checkpoints.save = lambda self, metrics, *rest: metrics["step"] == STEP and save(self, metrics, *rest)
+        Checkpoints.save = lambda self, metrics, *rest: (
+            save(self, metrics, *rest) if metrics["step"] == STEP else time.sleep(0.5)  # which spares the CPU
+        )
 
 
 plant()

@@ -15,26 +15,40 @@ from tests.jobs import torchrun, two_nodes
 
 pytestmark = pytest.mark.xdist_group("ranks")  # these share their launches
 
+SHORT = "--rollout.max-new-tokens 8 --run.steps 2"  # each run's own flags follow these
+LONG = "--rollout.max-new-tokens 20"
 COMMON = "--loss.kl-coef 0.1 --reward.functions {here}/reward.py:by_row"
-SCHEDULES = {
-    f"{gather}-{reduce}-{tokens}": f"{COMMON} --system.gather {gather} --system.reduce {reduce} "
-    f"--system.micro-batch-tokens {tokens} --system.activation-checkpointing {blocks}"
+
+
+def schedule_flags(gather, reduce, tokens, blocks):
+    flags = f"--system.gather {gather} --system.reduce {reduce} --system.micro-batch-tokens {tokens}"
+    return f"{COMMON} {flags} --system.activation-checkpointing {blocks}"
+
+
+AUDITED = {
+    f"{gather}-{reduce}": (f"{schedule_flags(gather, reduce, 35, 'all')} --run.save-every 1", "record")
+    for gather, reduce in itertools.product(["update", "block"], ["update", "micro_batch"])
+}
+SCHEDULES = AUDITED | {
+    f"{gather}-{reduce}-{tokens}": (schedule_flags(gather, reduce, tokens, blocks), None)
     for gather, reduce, tokens, blocks in [
-        *itertools.product(["update", "block"], ["update", "micro_batch"], [50], ["all"]),
         ("block", "update", 1, 0),
         ("update", "micro_batch", 1, 0),
         ("update", "update", 4096, 1),
         ("block", "micro_batch", 4096, 1),
     ]
 }
+FEW = {"few": ("--rollout.prompts-per-step 1 --rollout.group-size 2 --system.gather block", None)}
 OWN_LOSS = "--system.micro-batch-tokens 30 --loss.surrogate {here}/own.py:"
 OTHERS = {
-    "few": ("--rollout.prompts-per-step 1 --rollout.group-size 2 --system.gather block", None),
-    "skewed": ("--system.gather block --system.reduce micro_batch --system.micro-batch-tokens 30", "skewed_lengths"),
+    "skewed": (
+        f"{LONG} --system.gather block --system.reduce micro_batch --system.micro-batch-tokens 30",
+        "skewed_lengths",
+    ),
     "nan": ("--run.steps 1", "nan_on_the_last_rank_once"),
     "bf16": (f"{tiny.supervised('sft', '{here}')} --system.dtype bfloat16 --run.steps 1 --optim.lr 1e-5", None),
-    "8bit": ("--optim.state 8bit --run.steps 2", None),
-    "fp16": ("--system.dtype float16 --run.export-dtype float32 --run.steps 2", "overflow_on_the_last_rank_twice"),
+    "8bit": ("--optim.state 8bit", None),
+    "fp16": ("--system.dtype float16 --run.export-dtype float32", "overflow_on_the_last_rank_twice"),
     "uneven": (
         "--run.steps 1 --rollout.prompts-per-step 200 --rollout.max-new-tokens 2",
         "least_memory_on_the_last_rank",
@@ -45,15 +59,11 @@ OTHERS = {
     "wrong-loss": (f"{OWN_LOSS}fails_in_step_2_on_the_last_rank --system.gather block", None),
     "wrong": ("--reward.functions {here}/wrong.py:f", None),
 }
-AUDITED = {
-    f"audit-{gather}-{reduce}": (f"{SCHEDULES[f'{gather}-{reduce}-50']} --run.steps 2 --run.save-every 1", "record")
-    for gather, reduce in itertools.product(["update", "block"], ["update", "micro_batch"])
-}
 LEAN = "--system.gather block --system.reduce micro_batch --system.micro-batch-tokens 30 --run.save-every 2"
 FAMILY = {  # with the phases that each adds
     "ppo": (
         f"{LEAN} --algorithm ppo --reward.model {{here}}/judge --critic.lr 1e-3 --optim.mini-batches 2 "
-        "--optim.ppo-epochs 2 --loss.kl-target 0.01 --loss.kl-horizon 12 --run.steps 2",
+        "--optim.ppo-epochs 2 --loss.kl-target 0.01 --loss.kl-horizon 12",
         "rollout exchange reward_model reference critic policy critic_update refresh",
     ),
     "levers": (
@@ -67,32 +77,32 @@ FAMILY = {  # with the phases that each adds
         "rollout exchange advantages refresh",
     ),
     "lora-ppo": (  # on one whole base, with only adapters in the collectives
-        f"{LEAN} --algorithm ppo --critic.lr 1e-3 --optim.mini-batches 2 --run.steps 2 --lora.rank 2",
+        f"{LEAN} --algorithm ppo --critic.lr 1e-3 --optim.mini-batches 2 --lora.rank 2",
         "rollout exchange reference critic policy critic_update refresh",
     ),
     "lora-int8": (  # on a sharded base
-        "--algorithm reinforce_pp --run.steps 2 --lora.rank 4 --rollout.weights int8 --system.sampler-memory release",
+        "--algorithm reinforce_pp --lora.rank 4 --rollout.weights int8 --system.sampler-memory release",
         "rollout exchange reference policy refresh",
     ),
-    "lora-dpo": (f"{LEAN} {tiny.supervised('dpo', '{here}')} --lora.rank 4 --run.steps 2", "data policy reference"),
+    "lora-dpo": (f"{LEAN} {tiny.supervised('dpo', '{here}')} --lora.rank 4", "data policy reference"),
     "dpo": (f"{LEAN} {tiny.supervised('dpo', '{here}')} --data.tokens-per-step 1", "data policy reference"),
     "sft": (f"{LEAN} {tiny.supervised('sft', '{here}')}", "data policy"),
     "reward_model": (f"{LEAN} {tiny.supervised('reward_model', '{here}')} --data.tokens-per-step 1", "data policy"),
 }
 RECORDED = {name: (flags, "record") for name, (flags, _) in FAMILY.items()}
 CARRIED = {
-    "carried": (f"{LEAN} {COMMON} --rollout.extra-groups 5 --rollout.max-staleness 2 --run.steps 5", "record"),
-    "carried-few": ("--rollout.prompts-per-step 1 --rollout.extra-groups 4 --run.steps 6", None),
+    "carried": (f"{LONG} {LEAN} {COMMON} --rollout.extra-groups 5 --rollout.max-staleness 2 --run.steps 5", "record"),
+    "carried-few": (f"{LONG} --rollout.prompts-per-step 1 --rollout.extra-groups 4 --run.steps 6", None),
 }
-ALL = {name: (flags, None) for name, flags in SCHEDULES.items()} | OTHERS
 HYBRID = {name: (f"{flags} --system.sharding hybrid", patch) for name, (flags, patch) in AUDITED.items()}
 RUNS = {
-    1: ALL | AUDITED | RECORDED,
-    2: {name: ALL[name] for name in [*(name for name in SCHEDULES if name.endswith("-50")), "few"]},
-    3: ALL | AUDITED | RECORDED | CARRIED,
+    1: SCHEDULES | FEW | RECORDED,
+    2: {name: (flags, None) for name, (flags, _) in AUDITED.items()} | FEW,
+    3: SCHEDULES | FEW | RECORDED | OTHERS | CARRIED,
     "2 nodes": HYBRID
-    | {"few": ALL["few"], "ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")}
-    | {"bf16": (f"{ALL['bf16'][0]} --system.sharding hybrid", None)},
+    | FEW
+    | {"ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")}
+    | {"bf16": (f"{OTHERS['bf16'][0]} --system.sharding hybrid", None)},
 }
 WRONG_ON_RANK_1 = """
 import os
@@ -113,7 +123,7 @@ def launch(tmp_path_factory, folder):
         tiny.write_model(here / "teacher", "qwen3", head_dim=16)
         (here / "wrong.py").write_text(WRONG_ON_RANK_1)
         runs = [
-            ([str(recipe), "--run.dir", str(here / name), *flags.replace("{here}", str(here)).split()], patch)
+            (f"{recipe} --run.dir {here / name} {SHORT} {flags}".replace("{here}", str(here)).split(), patch)
             for name, (flags, patch) in RUNS[ranks].items()
         ]
         (here / "runs.json").write_text(json.dumps(runs))
@@ -237,7 +247,7 @@ def test_with_lora_on_the_samplers_base_only_adapters_cross_between_ranks(launch
 def test_a_checkpoint_of_three_ranks_resumes_on_one(launch, folder, train, recipe, name):
     recipe.write_text((launch(3) / name / "config.toml").read_text())
     shutil.copytree(launch(3) / name, recipe.parent / "run")
-    flags = "--run.steps", 4, "--run.eval-every", len(tiny.Run(launch(3) / name).steps)
+    flags = "--run.steps", 3, "--run.eval-every", 2
     train(*flags).assert_same(train(*flags, name="unbroken"), folder)
 
 
@@ -249,7 +259,7 @@ def test_two_nodes_of_two_ranks_equal_one_rank(launch, folder, name):
 
 
 def test_a_hybrid_checkpoint_resumes_on_one_rank(launch, folder, train, recipe):
-    run = tiny.Run(launch("2 nodes") / "audit-block-update")
+    run = tiny.Run(launch("2 nodes") / "block-update")
     recipe.write_text((run.path / "config.toml").read_text())
     shutil.copytree(run.path, recipe.parent / "run")
     flags = "--run.steps", 3, "--run.eval-every", 2

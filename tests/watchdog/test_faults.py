@@ -17,6 +17,13 @@ from tests.jobs import start, start_two_nodes, torchrun, wait_until
 
 
 @pytest.fixture
+def recipe(recipe):
+    """A fault needs few tokens to strike in."""
+    recipe.write_text(recipe.read_text().replace("max_new_tokens = 20", "max_new_tokens = 4"))
+    return recipe
+
+
+@pytest.fixture
 def assert_resumes(train, unbroken, folder, capsys):
     def check(from_steps):
         resumed = train(*FLAGS)
@@ -27,17 +34,24 @@ def assert_resumes(train, unbroken, folder, capsys):
     return check
 
 
-@pytest.mark.parametrize(("place", "phase"), [("sampling", "rollout"), ("backward", "update"), ("save", "save")])
+# The tests of restarts and of two nodes add a death and a sleep in the backward pass, and a stop while sampling.
 @pytest.mark.parametrize(
-    ("kind", "verb", "rank"),
-    [("raise", "failed", 1), ("kill", "died", 0), ("sleep", "stalled", 1), ("stop", "stalled", 1)],
+    ("kind", "verb", "rank", "place", "phase"),
+    [
+        ("raise", "failed", 1, "backward", "update"),
+        ("raise", "failed", 1, "save", "save"),
+        ("kill", "died", 0, "sampling", "rollout"),
+        ("sleep", "stalled", 1, "sampling", "rollout"),
+        ("sleep", "stalled", 1, "save", "save"),
+        ("stop", "stalled", 1, "save", "save"),
+    ],
 )
 def test_a_faulty_rank_is_named(recipe, assert_resumes, place, phase, kind, verb, rank):
     fault = Fault(recipe, rank, kind, place)
     job = torchrun(2, *fault.program)
     fault.assert_ended_in_time(job)
     [verdict] = verdicts(job)
-    if place == "save" and kind in ("kill", "stop"):  # these hit the whole process, wherever training has got to
+    if (kind, place) == ("stop", "save"):  # this hits the whole process, wherever training has got to
         assert verdict.startswith(f"rank {rank} {verb} in ")
     else:
         assert verdict == f"rank {rank} {verb} in {phase} at step 3"
@@ -169,7 +183,8 @@ def test_a_save_that_a_signal_began_outlives_torchrun(recipe):
 
 
 def test_a_long_tail_is_no_stall(recipe):
-    job = torchrun(2, *Fault(recipe, 1, "long_tail", "sampling", "--run.steps", 3, "--data.eval").program)
+    flags = "--run.steps", 3, "--rollout.max-new-tokens", 20, "--data.eval"
+    job = torchrun(2, *Fault(recipe, 1, "long_tail", "sampling", *flags).program)
     assert (job.code, verdicts(job)) == (0, []), job.output
     line = tiny.Run(recipe.parent / "run").steps[-1]
     assert line["seconds"] > 3 * STALL_SECONDS
@@ -180,7 +195,7 @@ def test_a_long_tail_is_no_stall(recipe):
     ("number", "to"), [(signal.SIGTERM, "torchrun"), (signal.SIGINT, "all"), (signal.SIGUSR1, "the other rank")]
 )
 def test_a_signal_saves_in_the_middle_of_a_long_rollout(recipe, train, capsys, number, to):
-    flags = "--run.save-every", 0, "--rollout.max-new-tokens", 300
+    flags = "--run.save-every", 0, "--rollout.max-new-tokens", 300, "--run.steps", 3, "--data.eval"
     fault = Fault(recipe, 1, "long_tail", "sampling", *flags)
     with start(2, *fault.program) as job:
         _, slow = fault.struck()
@@ -190,7 +205,7 @@ def test_a_signal_saves_in_the_middle_of_a_long_rollout(recipe, train, capsys, n
         fault.assert_ended_in_time(job.wait())
     assert verdicts(job) == []
     assert [path.name for path in (fault.folder / "checkpoints").iterdir()] == ["step-000002"]
-    assert [line["step"] for line in train(*FLAGS, *flags).metrics] == list(range(7))
+    assert [line["step"] for line in train(*FLAGS, *flags).steps] == [1, 2, 3]
     assert "resuming from step 2" in capsys.readouterr().out
 
 
@@ -206,7 +221,9 @@ def test_restarts_carry_a_job_through_a_lost_rank_to_the_same_bits(recipe, folde
 
 def test_a_run_killed_on_two_ranks_resumes_on_three(recipe, unbroken, folder, tmp_path):
     fault = Fault(recipe, 1, "kill", "save")
-    assert torchrun(2, *fault.program).code != 0
+    killed = torchrun(2, *fault.program)
+    [verdict] = verdicts(killed)
+    assert killed.code != 0 and verdict.startswith("rank 1 died in ")  # wherever training had got to
     assert (fault.folder / "checkpoints" / "step-000003.partial").exists()
     moved = shutil.move(fault.folder, tmp_path / "moved")
     job = torchrun(3, "train.py", recipe, *FLAGS, "--run.dir", moved)
