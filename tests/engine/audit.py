@@ -1,15 +1,15 @@
 """Records every collective that a rank really issues, and holds the record against `schedule.txt`."""
 
 import contextlib
+import functools
 import json
 import re
+import threading
 from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import torch
-from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from minirl.checkpoint.checkpoints import Checkpoints
@@ -29,38 +29,40 @@ OBJECT_OPERATORS = {
 }
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self, visits):
-        super().__init__()
-        self.visits = (
-            visits  # [phase, step, [[kind, bytes], ...], and M if there is one] for each time that a phase is entered
-        )
+@contextlib.contextmanager
+def on_each_collective(note):
+    """Call `note` with the kind and the bytes of each of c10d's operators that runs, on any thread.
 
-    @classmethod
-    def ignore_compile_internals(cls):
-        return True  # or blocks would run uncompiled under this mode
+    A dispatch mode would see them too, but it makes every other operator several times slower.
+    """
 
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if DTensor in types:
-            return NotImplemented
-        result = function(*args, **kwargs or {})
-        name = function.__name__.split(".")[0]
-        if "c10d" in function.namespace:
-            tensors = [leaf for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor)]
-            if name == "_allgather_base_" and not tensors[0].is_floating_point():  # how newer torch sends objects
-                name = "allgather_"
-            kind = TENSOR_KINDS.get(name)
-            self.visits[-1][2].append([kind, max(tensor.nbytes for tensor in tensors)] if kind else [name, None])
+    def noting(operator, keys, *args, **kwargs):
+        result = operator.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
+        name = operator.__name__.split(".")[0]
+        tensors = [leaf for leaf in tree_leaves([args, result]) if isinstance(leaf, torch.Tensor)]
+        if name == "_allgather_base_" and not tensors[0].is_floating_point():  # how newer torch sends objects
+            name = "allgather_"
+        kind = TENSOR_KINDS.get(name)
+        note([kind, max(tensor.nbytes for tensor in tensors)] if kind else [name, None])
         return result
+
+    names = [name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for name in names:
+            operator = getattr(torch.ops.c10d, name).default
+            library.impl(operator, functools.partial(noting, operator), "BackendSelect", with_keyset=True)
+        yield
 
 
 @contextlib.contextmanager
 def record(ranks, config):
-    main, background, write = [["start", 0, []]], [], Checkpoints._write
+    # Each has [phase, step, [[kind, bytes], ...], and M if there is one] for each time that a phase is entered.
+    main, background = [["start", 0, []]], []
+    write, this_thread = Checkpoints._write, threading.local()
 
     def recorded_write(*arguments):
         background.append(["background", progress.saving, []])
-        with Recorder(background):
+        with mock.patch.object(this_thread, "visits", background, create=True):
             write(*arguments)
 
     def entered():
@@ -78,7 +80,7 @@ def record(ranks, config):
         saving,
         mock.patch.object(sharded, "balance", recorded_balance),
         watched_by(progress),
-        Recorder(main),
+        on_each_collective(lambda issued: getattr(this_thread, "visits", main)[-1][2].append(issued)),
     ):
         yield
     Path(config.run.dir, f"issued-{ranks.rank}.json").write_text(json.dumps(main + background))
