@@ -24,6 +24,7 @@ from tests.hub import Hub  # noqa: E402
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 transformers.logging.disable_progress_bar()
 speed._matmul_flops = functools.cache(speed._matmul_flops)  # or each of a thousand runs would measure the machine
+LONG = "max_new_tokens = 20"  # as the tiny recipe has it
 
 
 def pytest_configure(config):
@@ -93,6 +94,13 @@ def recipe(tmp_path, folder):
 
 
 @pytest.fixture
+def short_completions(request, recipe):
+    """Sampling is most of a tiny run's time on a CPU, and many tests need few tokens."""
+    if not request.node.get_closest_marker("gpu"):
+        recipe.write_text(recipe.read_text().replace(LONG, "max_new_tokens = 6"))
+
+
+@pytest.fixture
 def train(recipe, monkeypatch):
     """Runs `minirl train` on the tiny recipe in this process, and gives the run folder."""
 
@@ -114,13 +122,14 @@ def unbroken_runs():
 
 
 @pytest.fixture
-def unbroken(train, unbroken_runs):
+def unbroken(train, recipe, unbroken_runs):
     """The run that a resumed one must equal. Many tests ask for the same."""
 
     def run(*flags):
-        if flags not in unbroken_runs:
-            unbroken_runs[flags] = train(*flags, name="unbroken")
-        return unbroken_runs[flags]
+        key = LONG in recipe.read_text(), *flags
+        if key not in unbroken_runs:
+            unbroken_runs[key] = train(*flags, name="unbroken")
+        return unbroken_runs[key]
 
     return run
 

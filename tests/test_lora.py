@@ -21,6 +21,8 @@ from minirl.utils.files import read_json
 from tests import plain, tiny
 from tests.test_algorithms import TOY
 
+pytestmark = pytest.mark.usefixtures("short_completions")
+
 LORA = "--lora.rank", 4, "--lora.alpha", 6
 KL = "--loss.kl-coef", 0.1
 PPO = "--algorithm ppo --critic.lr 1e-3 --optim.mini-batches 2"

@@ -10,6 +10,8 @@ import torch
 from minirl.objectives.losses import PolicyLoss
 from tests import tiny
 
+pytestmark = pytest.mark.usefixtures("short_completions")
+
 
 @pytest.fixture
 def own(tmp_path):
@@ -61,7 +63,8 @@ def test_only_the_top_fifth_of_tokens_by_entropy_have_a_gradient(train, own, mon
         return call(self, batch, outputs)
 
     monkeypatch.setattr(PolicyLoss, "__call__", watching)
-    run = train(*own("advantage", "top_fifth_by_entropy"), *own("surrogate", "reporting"), "--run.steps", 1)
+    flags = *own("advantage", "top_fifth_by_entropy"), *own("surrogate", "reporting")
+    run = train(*flags, "--run.steps", 1, "--rollout.max-new-tokens", 20)
     entropies, gradient = torch.cat(seen, dim=1)
     assert len(entropies) == run.steps[0]["completion_tokens"]
     assert entropies[gradient != 0].min() > entropies.quantile(0.8)
@@ -135,6 +138,7 @@ def test_a_loss_that_names_the_reference_is_told_how_to_get_one(train, own, fold
     flags = own(
         "surrogate", source="def f(logprobs, ref_logprobs):\n    return -logprobs, {'d': logprobs - ref_logprobs}"
     )
+    flags += "--rollout.max-new-tokens", 20
     with pytest.raises(SystemExit):
         train(*flags)
     assert "Give --model.reference" in capsys.readouterr().err

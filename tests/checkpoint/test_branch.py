@@ -27,7 +27,8 @@ KEY = "sk-made-up-7361"
 COMMON = "--run.steps 4 --run.save-every 2 --run.eval-every 2 --rollout.max-new-tokens 8 --run.keep-checkpoints 9"
 FIRST_RUNS = {
     "grpo": f"--optim.schedule linear --reward.arguments key={KEY} --run.hub-private false",
-    "ppo": "--algorithm ppo --loss.kl-coef 0.05 --loss.kl-target 0.01 --loss.kl-horizon 12 --optim.state 8bit",
+    "ppo": "--algorithm ppo --loss.kl-coef 0.05 --loss.kl-target 0.01 --loss.kl-horizon 12 --optim.state 8bit "
+    "--optim.mini-batches 2",
     "partial": "--rollout.extra-groups 3 --rollout.max-new-tokens 20 --system.kv-pool-tokens 4000 --loss.kl-coef 0.1",
     "sft": tiny.supervised("sft", "."),
 }

@@ -66,15 +66,8 @@ def test_the_step_line_has_the_share_cut_off_and_each_of_several_functions():
 
 
 def test_a_terminal_gets_bars(recipe, tmp_path):
-    (tmp_path / "slow.py").write_text("import time\ndef f(completion): time.sleep(0.03); return len(completion)")
-    flags = (
-        "--run.dir",
-        tmp_path / "run",
-        "--reward.functions",
-        f"{tmp_path}/slow.py:f",
-        "--rollout.max-new-tokens",
-        "200",
-    )
+    (tmp_path / "slow.py").write_text("import time\ndef f(completion): time.sleep(0.1); return len(completion)")
+    flags = "--run.dir", tmp_path / "run", "--reward.functions", f"{tmp_path}/slow.py:f", "--data.eval"
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     command = [sys.executable, "-m", "minirl", "train", recipe, *flags]

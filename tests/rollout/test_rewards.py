@@ -16,6 +16,8 @@ from minirl.utils.errors import UserError
 from tests import tiny
 from tests.jobs import wait_until
 
+pytestmark = pytest.mark.usefixtures("short_completions")
+
 CHAT = [{"role": "user", "content": "w9"}]
 PROMPTS = [
     Prompt([9], Row({"prompt": "w9", "answer": "w10", "extra": 1}, "rows, line 1")),

@@ -15,12 +15,7 @@ from tests import tiny
 from tests.engine.faults import BUSY, FLAGS, STALL_SECONDS, Fault, verdicts
 from tests.jobs import start, start_two_nodes, torchrun, wait_until
 
-
-@pytest.fixture
-def recipe(recipe):
-    """A fault needs few tokens to strike in."""
-    recipe.write_text(recipe.read_text().replace("max_new_tokens = 20", "max_new_tokens = 4"))
-    return recipe
+pytestmark = pytest.mark.usefixtures("short_completions")
 
 
 @pytest.fixture
