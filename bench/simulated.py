@@ -47,6 +47,9 @@ class Simulated(Ranks):
             [replace(first, group=each.group, prompt_ids=each.prompt_ids, reward=random.random()) for each in shared]
         )
 
+    def all_to_all(self, values: list[Any]) -> list[Any]:
+        return values[:1]
+
     def all_gather_lists(self, items: list[Any]) -> list[Any]:
         """Repeat a reward model's tokens for every episode. A model's outputs on the other ranks are left at 0."""
         return [items[0]] * len(shared) if isinstance(items[0], np.ndarray) else items

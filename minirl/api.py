@@ -91,7 +91,7 @@ class Sampler:
             config = recipe.configure(settings={"model.path": config, **_ONE_FOR_EACH_PROMPT})
         # A sampler needs no other model and no advantages, so only its own sections of the settings are checked.
         alone = recipe.configure(settings={"algorithm": "reinforce_pp", "loss.kl_coef": 0.0})
-        rollout = replace(config.rollout, extra_rounds=0, extra_groups=0)
+        rollout = replace(config.rollout, extra_rounds=0, extra_groups=0, routing_replay=False)
         alone = replace(alone, model=config.model, lora=config.lora, data=config.data, rollout=rollout)
         alone = replace(alone, system=config.system)
         self._config = config = recipe.checked(alone, "plan")

@@ -67,6 +67,7 @@ def _sharded_models(job: Job[Any], ranks: Ranks) -> dict[Role, ShardedModel]:
         elif job.setup.has_whole_base(role):
             whole_base = load_whole_base(source.model_config, job.start(role), job.plan.torch_dtype, ranks.device)
         model = models[role] = ShardedModel(role, source.model_config, softmax, job.plan.parallel, ranks, whole_base)
+        model.replays = job.setup.replayed_routes if role == "policy" else None
         progress.follow_layers(model.module.model.layers)
         if not job.is_restored(role):
             model.load(job.start(role))

@@ -235,6 +235,8 @@ class RolloutConfig:
     """A turn ends with the token that completes one of these strings. That token is kept."""
     weights: Literal["exact", "int8"] = setting("exact", mends=True)
     """Whether the sampler has the trainer's own weights, or its matrices in 8 bits, which changes the samples."""
+    routing_replay: bool = setting(True, mends=True)
+    """In a mixture of experts, whether the trainer sends each token through the experts that the sampler chose."""
     extra_rounds: int = 0
     """Dynamic sampling: the most further rounds of prompts in a step, to replace groups with all rewards equal."""
     extra_groups: int = 0
@@ -542,7 +544,7 @@ class Config:
     def eval_rollout(self) -> RolloutConfig:
         """The `rollout` settings as an evaluation has them."""
         own = {name: value for name, value in vars(self.eval).items() if value != "rollout"}
-        return replace(self.rollout, group_size=own.pop("samples"), **own)
+        return replace(self.rollout, group_size=own.pop("samples"), routing_replay=False, **own)
 
     def is_set(self, setting: str) -> bool:
         """Return whether the user chose this setting's value, now or when the run began."""

@@ -7,7 +7,7 @@ While a rank samples an episode, it is an `Episode`, with lists. From the exchan
 import copy
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any, Literal, Self, TypeVar
 
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minirl.routes import Routes, Routing
 from minirl.utils.memory import to_device
 
 ENVIRONMENT, REWARD_MODEL = "environment", "reward.model"  # names among an episode's scores and failures
@@ -35,6 +36,8 @@ class EpisodeInfo:
     """What an environment's `reset` gets as `seed`."""
     first_observation: str = ""
     """What `reset` added to the prompt."""
+    prompt_routes_hash: int = 0
+    """With routing replay, two samplers may have routed one prompt differently. This tells such episodes apart."""
     finish: Literal["stop", "length"] | None = None
     """Whether it came to its end, or a limit on tokens or turns cut it off. It is None until either happens."""
     carried_at: list[int] = field(default_factory=list)
@@ -76,6 +79,8 @@ class Episode(EpisodeInfo):
     """The sampler's log-probability of each sampled token."""
     entropies: list[float] = field(default_factory=list)
     """The entropy of the sampler's distribution at each sampled token."""
+    routes: Routes | None = field(default=None, repr=False)
+    """With routing replay, the experts that the sampler has used."""
 
     def start_again(self, prompt_ids: list[int]) -> None:
         """Forget all that has happened in the episode. It keeps its seeds, and so its noise."""
@@ -179,10 +184,13 @@ class Sequences:
 
     def rows_by_prompt(self, rows: Iterable[int] | None = None) -> list[list[int]]:
         """Return these rows, or all, in lists that have the same group and share their prompt."""
-        found: dict[tuple[int, bytes], list[int]] = {}
+        found: dict[Hashable, list[int]] = {}
         for row in range(len(self)) if rows is None else rows:
-            found.setdefault((self.groups[row], self.prompt_ids[row][:-1].tobytes()), []).append(row)
+            found.setdefault(self._prompt_key(row), []).append(row)
         return list(found.values())
+
+    def _prompt_key(self, row: int) -> Hashable:
+        return self.groups[row], self.prompt_ids[row][:-1].tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,6 +200,8 @@ class Episodes(Sequences):
     logprobs: Ragged
     entropies: Ragged
     infos: list[EpisodeInfo]
+    routes: list[Routes | None]
+    """These alone are not exchanged. Each is on one rank, and `Ranks.fetch_routes` brings it to another."""
 
     @classmethod
     def of(cls, episodes: Sequence[Episode] = ()) -> Self:
@@ -203,6 +213,7 @@ class Episodes(Sequences):
             Ragged.of((episode.logprobs for episode in episodes), np.float32),
             Ragged.of((episode.entropies for episode in episodes), np.float32),
             [EpisodeInfo(**_info_fields(episode)) for episode in episodes],
+            [episode.routes for episode in episodes],
         )
 
     @classmethod
@@ -211,7 +222,13 @@ class Episodes(Sequences):
             return parts[0]
         infos = [info for part in parts for info in part.infos]
         tokens = {name: Ragged.concatenate([getattr(part, name) for part in parts]) for name in TOKEN_FIELDS}
-        return cls(groups=[info.group for info in infos], infos=infos, **tokens)
+        routes = [each for part in parts for each in part.routes]
+        return cls(groups=[info.group for info in infos], infos=infos, routes=routes, **tokens)
+
+    @classmethod
+    def from_columns(cls, infos: list[EpisodeInfo], tokens: dict[str, Ragged]) -> Self:
+        """Return episodes that have these `TOKEN_FIELDS`, and no routes."""
+        return cls(groups=[info.group for info in infos], infos=infos, routes=[None] * len(infos), **tokens)
 
     def to_bytes(self) -> tuple[Any, np.ndarray]:
         """Return a small header, and all the tokens' values as one array of bytes. `from_bytes` undoes this."""
@@ -226,19 +243,23 @@ class Episodes(Sequences):
         for name, (offsets, dtype) in zip(TOKEN_FIELDS, layouts, strict=True):
             tokens[name] = Ragged(np.frombuffer(payload.data, dtype, count=offsets[-1], offset=start), offsets)
             start += tokens[name].values.nbytes
-        return cls(groups=[info.group for info in infos], infos=infos, **tokens)
+        return cls.from_columns(infos, tokens)
 
     def __getitem__(self, row: int) -> Episode:
         tokens = {name: getattr(self, name)[row].tolist() for name in TOKEN_FIELDS}
-        return Episode(**_info_fields(self.infos[row]), **tokens)
+        return Episode(**_info_fields(self.infos[row]), **tokens, routes=copy.deepcopy(self.routes[row]))
 
     def select(self, rows: Sequence[int]) -> Self:
         if list(rows) == list(range(len(self))):
             return self
         tokens = {name: getattr(self, name).select(rows) for name in TOKEN_FIELDS}
-        return replace(
-            self, groups=[self.groups[row] for row in rows], infos=[self.infos[row] for row in rows], **tokens
-        )
+        lists: dict[str, Any] = {
+            name: [getattr(self, name)[row] for row in rows] for name in ("groups", "infos", "routes")
+        }
+        return replace(self, **lists, **tokens)
+
+    def _prompt_key(self, row: int) -> Hashable:
+        return super()._prompt_key(row), self.infos[row].prompt_routes_hash
 
 
 @dataclass(frozen=True)
@@ -255,6 +276,7 @@ class MicroBatch:
     targets: Tensor  # [N]: those sampled tokens
     episode_index: Tensor  # [N]: which of the packed sequences each belongs to
     episode_lengths: Tensor  # [N]: how many sampled tokens that sequence has
+    routing: Routing | None = None  # the routes to replay
 
     def take(self, values: Ragged) -> Tensor:
         """From a value for each sampled token of all sequences, return this micro-batch's [N], in fp32."""

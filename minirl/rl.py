@@ -171,7 +171,11 @@ def _partial_round(parts: Parts, config: Config, state: State, step: int) -> _Ro
     prompts = _draw(parts, config, flight.groups)
     quota = flight.quota(ranks.rank, ranks.world_size)
     new_prompts = {group: prompts[group] for group in flight.new_groups if group in quota.groups}
-    local_episodes = [carried[row] for row, group in enumerate(carried.groups) if group in quota.groups]
+    local_rows = [row for row, group in enumerate(carried.groups) if group in quota.groups]
+    if parts.policy.model.replays:
+        with phase("routes"):
+            carried = ranks.fetch_routes(carried, local_rows)
+    local_episodes = [carried[row] for row in local_rows]
     local_episodes += new_episodes(new_prompts, config.rollout.group_size, config.run.seed, "train")
 
     if parts.functions.environment:

@@ -15,7 +15,7 @@ import transformers
 from minirl import recipe
 from minirl.model.transformer import new_scalar_head
 from minirl.objectives.losses import split_groups
-from tests import tiny
+from tests import routing, tiny
 
 
 def settings_of(run):
@@ -77,7 +77,7 @@ class Learner:
             a, b = (self.master.get(name.replace(".weight", f".lora_{side}.default.weight")) for side in "AB")
             if a is not None and name.endswith("proj.weight"):
                 after[name] = self.start[name] + self.lora_scale * b @ a
-        return torch.cat([(after[name] - self.start[name]).flatten() for name in sorted(self.start)])
+        return torch.cat([(after[name] - self.start[name]).flatten() for name in sorted(self.start, key=tiny.our_name)])
 
 
 def load_scalar_model(folder):
@@ -88,8 +88,11 @@ def load_scalar_model(folder):
     return model
 
 
-def replay(run, folder):
-    """Gives `metrics` for each step, and the whole `change` in the policy's weights and the critic's."""
+def replay(run, folder, routes=None):
+    """Gives `metrics` for each step, and the whole `change` in the policy's weights and the critic's.
+
+    The policy follows any `routes` from `routing.sampled_routes`.
+    """
     config = settings_of(run)
     loss, optim, solo = config.loss, config.optim, config.critic.solo_steps
     policy = Learner(tiny.load_reference(folder), config, optim.lr, optim.warmup_steps, config.run.steps - solo)
@@ -103,7 +106,10 @@ def replay(run, folder):
         critic = Learner(critic, config, config.critic.lr, config.critic.warmup_steps, config.run.steps)
 
     def logprobs(model, e):
-        distributions = tiny.reference_distributions(model, e.prompt_ids, e.completion_ids, config.rollout.temperature)
+        given = routes[e.step, *e.prompt_ids, *e.completion_ids] if routes and model is policy.model else None
+        with routing.following(model, given):
+            ids = e.prompt_ids, e.completion_ids
+            distributions = tiny.reference_distributions(model, *ids, config.rollout.temperature)
         return distributions[range(e.length), e.completion_ids], -(distributions.exp() * distributions).sum(dim=-1)
 
     def values(e):

@@ -38,6 +38,10 @@ CALLS = "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojso
 TEMPLATE_WITH_CALLS = TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + CALLS)
 # Adam moves a weight by the same amount however small its gradient, and bf16 flips the sign of the smallest.
 CHANGE_TOLERANCE = {"cpu": 1e-3, "cuda": 0.15}
+QWEN3_MOE = {
+    **{"num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 16},
+    **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": False},
+}
 REWARDS = """
 def even(completion, completion_ids):
     return sum(token % 2 == 0 for token in completion_ids) / len(completion_ids)
@@ -120,12 +124,16 @@ def load(folder, device):
 
 
 def load_reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 def our_name(name):
     """For a parameter of transformers' or PEFT's."""
-    return name.replace(".default.", ".").replace(".language_model.", ".").replace(".shared_mlp.", ".mlp.")
+    name = name.replace(".default.", ".").replace(".language_model.", ".").replace(".router.", ".gate.")
+    name = name.replace(".shared_mlp.", ".mlp.").replace(".block_sparse_moe.", ".mlp.")
+    return f"{name}.weight" if name.endswith("_proj") else name
 
 
 def add_peft_adapters(model, config):

@@ -4,6 +4,7 @@ What is saved, in `checkpoints/step-N/`:
 
     *.distcp, .metadata      fp32 weights and Adam's moments of the models that learn     tensor_files.py
     state.pt                 every field of the loop's `State`, which is in `rl.py`       state.py
+    routes-*.safetensors     with routing replay, the routes of partial rollouts          route_files.py
     manifest.json            the step's metrics, the optimizers' counters, checksums      files.py
     settings.toml            a copy of the run's `config.toml`, for a branch              origin.py
     config.json, tokenizer   as in the exported model, so that an export needs no more    model/description.py

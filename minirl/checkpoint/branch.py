@@ -16,6 +16,7 @@ from minirl.checkpoint.checkpoints import verified
 from minirl.checkpoint.files import Manifest
 from minirl.checkpoint.fingerprints import Fingerprints
 from minirl.checkpoint.origin import OWN_SETTINGS, Origin, without_start_adapter
+from minirl.checkpoint.route_files import with_routes
 from minirl.checkpoint.state import saved_fields, with_rewards_voided
 from minirl.checkpoint.stored_settings import changes, forbidden_changes, read_fingerprints
 from minirl.config import Config
@@ -104,6 +105,8 @@ def open_branch(
         changed = {name: line for name, line in changes(first, config).items() if name not in OWN_SETTINGS}
         changed |= {name: name for name in before if name in now and before[name] != now[name]}
         state = saved_fields(origin.checkpoint, manifest, first)
+        if trained.model_config.route_format == sources["policy"].model_config.route_format:
+            state = with_routes(state, origin.checkpoint, manifest, ranks)
         notes = _about_the_models(first, config, roles)
         notes += _settle_kl_coef(state, first, config)
         notes += _settle_partial_rollouts(state, first, config, train, changed)

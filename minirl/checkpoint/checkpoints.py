@@ -21,6 +21,7 @@ import torch
 from minirl.checkpoint import tensor_files
 from minirl.checkpoint.files import CheckpointFolder, Damaged, Manifest, Provenance, checksum
 from minirl.checkpoint.origin import SETTINGS_FILE
+from minirl.checkpoint.route_files import with_routes, write_routes
 from minirl.checkpoint.run_folder import RunFolder
 from minirl.checkpoint.state import read_state, write_state
 from minirl.config import Config
@@ -115,6 +116,7 @@ class Checkpoints:
         with self._ranks.together(), disk_errors(f"Cannot read {path}"):
             tensor_files.read_into(self._tensors(), path)
             state = read_state(path, manifest, initial, self._config, self._provenance.reward_version)
+            state = type(state)(**with_routes(vars(state), path, manifest, self._ranks))
         return state
 
     def is_overdue(self) -> bool:
@@ -270,6 +272,7 @@ class Checkpoints:
                                 checksums[str(path.relative_to(draft))] = checksum(path)
                 with together():
                     checksums |= tensor_files.write(tensors, draft, ranks)
+                    checksums |= write_routes(draft, state, ranks.rank)
             files = {name: value for part in ranks.all_gather(checksums) for name, value in part.items()}
             with together():
                 if ranks.is_rank0:

@@ -27,6 +27,7 @@ from minirl.watchdog.progress import progress
 FORMAT = 2
 _MANIFEST_FILE = "manifest.json"
 STATE_FILE = "state.pt"
+ROUTE_FILES = "routes-*.safetensors"
 FORMAT_1_ROLLOUTS_FILE = "carried.json"
 _OUR_FILES = (
     *(_MANIFEST_FILE, "manifest.partial", STATE_FILE, SETTINGS_FILE, FORMAT_1_ROLLOUTS_FILE),
@@ -221,7 +222,8 @@ class CheckpointFolder:
     def remove_drafts(self) -> None:
         """Delete minirl's files from each draft. If a user has put others there, the folder stays, renamed."""
         for draft in (self.path / name for name in self._names() if re.fullmatch(r"step-\d{6,}\.partial", name)):
-            ours = {draft / name for name in (*_OUR_FILES, *description_files(draft))} | set(draft.glob("*.distcp"))
+            ours = {draft / name for name in (*_OUR_FILES, *description_files(draft))}
+            ours |= {*draft.glob("*.distcp"), *draft.glob(ROUTE_FILES)}
             subfolders = {parent for file in ours for parent in file.parents if draft in parent.parents}
             for file in ours:  # one by one, since a large file can take seconds
                 file.unlink(missing_ok=True)

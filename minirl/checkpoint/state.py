@@ -116,7 +116,7 @@ def _flattened(episodes: Episodes) -> dict[str, Any]:
 def _unflattened(stored: dict[str, Any]) -> Episodes:
     infos = [EpisodeInfo(**info) for info in json.loads(stored[_EPISODE_INFOS])]
     tokens = {name: Ragged(*(tensor.numpy() for tensor in stored[name])) for name in TOKEN_FIELDS}
-    return Episodes(groups=[info.group for info in infos], infos=infos, **tokens)
+    return Episodes.from_columns(infos, tokens)
 
 
 def with_rewards_voided(episodes: Episodes) -> Episodes:

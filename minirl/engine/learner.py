@@ -19,6 +19,7 @@ from minirl.engine.ranks import Ranks, raise_together
 from minirl.engine.sharded import ShardedModel
 from minirl.episode import MicroBatch, Ragged, Sequences
 from minirl.objectives.losses import Objective, Terms
+from minirl.routes import with_routing_mismatch
 from minirl.utils.errors import UserError
 from minirl.utils.memory import to_host
 from minirl.utils.phases import phase
@@ -75,7 +76,7 @@ class Learner:
                     optimizer.step(step, grad_norm)
                 prefix = optimizer.prefix
                 counts = {f"{prefix}grad_norm": grad_norm, f"{prefix}micro_batches": len(local_terms)}
-                return objective.metrics(terms) | counts
+                return objective.metrics(with_routing_mismatch(terms)) | counts
 
     def metrics(self, updates: Sequence[dict[str, float]], step: int) -> dict[str, Any]:
         """Return the means over a step's updates, with the learning rate. In a step with none, they are None."""
@@ -109,6 +110,7 @@ class Learner:
             loss = next(iter(terms.values()))
             with torch.autograd.set_multithreading_enabled(False):  # with one GPU, another thread only costs time
                 (loss * self.optimizer.loss_scale).backward()
+            terms |= batch.routing.counts() if batch.routing else {}
             local_terms.append({name: term.detach() for name, term in terms.items()})
         return local_terms, error
 

@@ -7,18 +7,20 @@ its completion, all but the last. So every completion token is predicted from a 
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.episode import MicroBatch, Sequences
+from minirl.episode import Episodes, MicroBatch, Sequences
+from minirl.routes import RouteFormat, Routes
 from minirl.utils.memory import to_device
 
 KEYS_PER_TOKEN = 4  # each completion attends to the prompt again, so keys have a budget too
 # Work for a rank that has none, since it must still join every collective.
 _FILLER = Sequences.scored_at_end([[np.zeros(3), np.zeros(3)]])
+_NO_ROUTES = Routes(b"", bytearray())
 
 
 def pack(sequences: Sequences, rows: Sequence[int], device: torch.device) -> MicroBatch:
@@ -55,6 +57,17 @@ def pack(sequences: Sequences, rows: Sequence[int], device: torch.device) -> Mic
         episode_index=on_device(np.arange(len(packed)).repeat(lengths)),
         episode_lengths=on_device(lengths.repeat(lengths)),
     )
+
+
+def with_routes(batch: MicroBatch, episodes: Episodes, route_format: RouteFormat) -> MicroBatch:
+    """Return the micro-batch with its episodes' routes, in its tokens' order. Without any, the routers choose."""
+    remaining = (episodes.routes[row] for row in batch.rows)
+    pieces: list[tuple[bytes | bytearray, int]] = []
+    for shared, lengths in batch.layout:
+        group = [next(remaining, None) or _NO_ROUTES for _ in lengths]
+        pieces.append((group[0].prefix, shared))
+        pieces += [(routes.suffix, length) for routes, length in zip(group, lengths, strict=True)]
+    return replace(batch, routing=route_format.replaying(pieces, batch.tokens.device))
 
 
 @dataclass

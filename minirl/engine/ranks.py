@@ -6,6 +6,7 @@ healthy waiting never runs into a timeout, and stalls are left to the watchdog.
 """
 
 import contextlib
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -148,7 +149,28 @@ class Ranks:
             payloads = np.empty((self.world_size, max(*sizes, 1)), np.uint8)
             padded = torch.from_numpy(np.pad(payload, (0, payloads.shape[1] - len(payload))))
             dist.all_gather(list(torch.from_numpy(payloads)), padded, group=self.channel)
-            return Episodes.concatenate(list(map(Episodes.from_bytes, headers, payloads)))
+            parts = list(map(Episodes.from_bytes, headers, payloads))
+            parts[self.rank] = episodes  # with their routes
+            return Episodes.concatenate(parts)
+
+    def fetch_routes(self, episodes: Episodes, rows: Sequence[int]) -> Episodes:
+        """Return the episodes with the routes of these rows, from whichever ranks hold them, and with no others."""
+        held = episodes.routes
+        replies = [{row: held[row] for row in asked if held[row]} for asked in self.all_gather(rows)]
+        fetched = {row: routes for reply in self.all_to_all(replies) for row, routes in reply.items()}
+        return replace(episodes, routes=[fetched.get(row) for row in range(len(episodes))])
+
+    def all_to_all(self, values: list[_Value]) -> list[_Value]:
+        """Send each rank its own one of the values, and return those that each has sent to this rank."""
+        if self.world_size == 1:
+            return values
+        with phase("rank_wait"):
+            parts = [np.frombuffer(pickle.dumps(value), np.uint8) for value in values]
+            sent_sizes = list(map(len, parts))
+            sizes = [theirs[self.rank] for theirs in self.all_gather(sent_sizes)]
+            sent, received = torch.from_numpy(np.concatenate(parts)), torch.empty(sum(sizes), dtype=torch.uint8)
+            dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self.channel)
+            return [pickle.loads(part.numpy().data) for part in received.split(sizes)]
 
     @contextlib.contextmanager
     def together(self, meet_in: str = "barrier") -> Iterator[None]:

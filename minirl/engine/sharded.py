@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from minirl.algorithms import UPDATE_PHASES, Role
-from minirl.engine.packing import balance, pack
+from minirl.engine.packing import balance, pack, with_routes
 from minirl.engine.ranks import Ranks
 from minirl.engine.rounded_gather import gather_rounded, shard_of
 from minirl.engine.schedule import ParallelConfig, Schedule
-from minirl.episode import MicroBatch, Sequences
+from minirl.episode import Episodes, MicroBatch, Sequences
 from minirl.model.architecture import Architecture
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
@@ -25,6 +25,7 @@ from minirl.model.head import Softmax
 from minirl.model.rounding import ShardRounder
 from minirl.model.start import Start
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta, set_parameters
+from minirl.routes import RouteFormat
 from minirl.utils.memory import Released, host_zeros
 from minirl.utils.phases import phase
 from minirl.utils.private_torch import local, sharded_zeros
@@ -47,6 +48,7 @@ class ShardedModel:
         self.role, self.model_config, self.softmax, self.config, self.ranks = role, model_config, softmax, config, ranks
         self.num_shards = ranks.num_shards(config.sharding)
         self.counts: Counter[str] = Counter()  # of the work done, for the speed metrics
+        self.replays: RouteFormat | None = None  # with routing replay, the policy's
         self._learns = role in UPDATE_PHASES
         self.module = on_meta(model_config)
         names = dict(self.module.named_parameters())  # a critic has no use for the base's head
@@ -92,15 +94,23 @@ class ShardedModel:
         self._offload()
 
     def micro_batches(
-        self, sequences: Sequences, rows: Sequence[int], whole_groups: bool = False, learns: bool = False
+        self,
+        sequences: Sequences,
+        rows: Sequence[int],
+        whole_groups: bool = False,
+        learns: bool = False,
+        own_routes: bool = False,
     ) -> Iterator[MicroBatch]:
         """Yield this rank's micro-batches of a pass, each with FSDP2 set to communicate as the schedule says.
 
-        Every rank has to go through all of them, and `run` each once.
+        Every rank has to go through all of them, and `run` each once. With `own_routes`, none are replayed.
         """
         budget = self.config.micro_batch_tokens if learns else self.config.scoring_tokens
         shares = balance(sequences, rows, self.ranks.world_size, budget, whole_groups)[self.ranks.rank]
         schedule = Schedule.of(self.config, len(shares), learns)
+        replays = None if own_routes else self.replays
+        if replays:
+            sequences = self.ranks.fetch_routes(cast(Episodes, sequences), [row for share in shares for row in share])
         self._reload()
         self.module.zero_grad()
         for layer in self._layers:
@@ -117,7 +127,7 @@ class ShardedModel:
                 self._root.set_requires_gradient_sync(reduces)
                 self._root.set_requires_all_reduce(number == len(shares) - 1)  # across replicas, once
                 batch = pack(sequences, shares[number], self.ranks.device)
-                yield batch
+                yield with_routes(batch, cast(Episodes, sequences), replays) if replays else batch
                 running.tick(batch.tokens)
         for unit in self._units:
             unit.reshard()  # or the optimizer would see no gradients, and the next pass stale weights
@@ -206,5 +216,6 @@ def forward(module: LanguageModel | ScalarModel, batch: MicroBatch, softmax: Sof
     attention = PackedAttention(batch.layout, batch.tokens.device)
     flops = module.model.model_config.flops(len(batch.tokens), len(batch.targets), attention.keys_seen)
     inputs = batch.tokens, batch.positions, attention, batch.output_index
-    outputs = module(*inputs) if isinstance(module, ScalarModel) else module(*inputs, batch.targets, softmax)
-    return outputs, round(flops)
+    if isinstance(module, ScalarModel):
+        return module(*inputs), round(flops)
+    return module(*inputs, batch.targets, softmax, batch.routing), round(flops)

@@ -6,7 +6,7 @@ A LoRA run's checkpoint is read as one too, since it has the same config beside 
 import math
 import re
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from minirl.config import LoraTarget
+from minirl.model.architecture import Architecture
 from minirl.model.checkpoint_tensors import CHECKPOINT_INDEX
-from minirl.model.families import OUR_NAMES, UNTRAINED, Family, renamed
-from minirl.model.lora import LoraSpec
+from minirl.model.families import FAMILIES, OUR_NAMES, UNTRAINED, renamed
+from minirl.model.lora import LoraSpec, adaptable_linears
+from minirl.model.transformer import on_meta
 from minirl.model.weight_files import VALUE_HEAD_FILES, StoredTensor, first_existing, first_rows, tensors_in
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json, write_json
@@ -141,12 +143,10 @@ class AdapterDescription:
     is_stacked: bool = False
     """Whether the base itself holds an adapter, as it may for a checkpoint."""
 
-    def write(self, folder: Path, export_dtype: str, family: Family) -> None:
+    def write(self, folder: Path, export_dtype: str, model_config: Architecture) -> None:
         spec, (name, _, revision) = self.spec, self.base.partition("@")
         if Path(self.base).is_absolute():  # a folder's name may have an @
             name, revision = self.base, ""
-        layers = renamed("model.layers.", family.module_names)
-        in_the_text_model = rf"{re.escape(layers)}.*\.({'|'.join(spec.targets)})"
         config = {
             "peft_type": "LORA",
             "task_type": "SEQ_CLS" if self.scalar else "CAUSAL_LM",
@@ -156,13 +156,22 @@ class AdapterDescription:
             "lora_alpha": int(spec.alpha) if spec.alpha.is_integer() else spec.alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": spec.targets if layers == "model.layers." else in_the_text_model,
+            "target_modules": _target_modules(spec.targets, model_config),
             "modules_to_save": ["score"] if self.scalar else None,
             "inference_mode": True,
         }
         write_json(folder / ADAPTER_CONFIG, config)
         notes = {"base_fingerprint": self.base_fingerprint, "earlier_adapters": self.earlier_adapters}
         write_json(folder / NOTES_FILE, notes | {"is_stacked": self.is_stacked, "export_dtype": export_dtype})
+
+
+def _target_modules(targets: tuple[str, ...], model_config: Architecture) -> Sequence[str]:
+    """Return the targets for PEFT: in full if their bare names would also match in experts or in a vision tower."""
+    module_names = FAMILIES[model_config.model_type].module_names
+    if not model_config.route_format and renamed("model.layers.", module_names) == "model.layers.":
+        return targets
+    linears = adaptable_linears(on_meta(model_config))
+    return [renamed(name, module_names) for name in linears if name.rpartition(".")[2] in targets]
 
 
 def in_order(targets: Iterable[str]) -> tuple[str, ...]:

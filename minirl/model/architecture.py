@@ -12,9 +12,10 @@ from typing import Any, Literal
 from minirl.model.families import FAMILIES, Family, Norms, QkNorm
 from minirl.model.lora import LoraSpec
 from minirl.model.rope import Rope
+from minirl.routes import RouteFormat
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json
-from minirl.utils.limits import MAX_LAYERS
+from minirl.utils.limits import MAX_EXPERTS, MAX_LAYERS
 
 Activation = Literal["silu", "gelu_tanh"]
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -60,9 +61,18 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    top_k: int
+    normalises: bool
+    """Whether the weights of a token's experts are scaled to add up to 1."""
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     hidden_size: int
     intermediate_size: int
+    """That of the MLP, or of one expert."""
     mlp_bias: bool
     rms_norm_eps: float
     attention: AttentionSpec
@@ -71,12 +81,19 @@ class LayerSpec:
     activation: Activation = "silu"
     fused_mlp: bool = False
     residual_multiplier: float = 1.0
+    experts: ExpertsSpec | None = None
+
+    @property
+    def active_size(self) -> int:
+        """The number of the MLP's inner units that a token goes through, in all of its experts."""
+        return self.intermediate_size * (self.experts.top_k if self.experts else 1)
 
     @property
     def matrix_elements(self) -> int:
         """The number of weights that multiply each token."""
         attention = 2 * self.attention.q_size + 2 * self.attention.kv_size
-        return self.hidden_size * (attention + 3 * self.intermediate_size)
+        router = self.experts.count if self.experts else 0
+        return self.hidden_size * (attention + router + 3 * self.active_size)
 
 
 @dataclass(frozen=True)
@@ -114,6 +131,12 @@ class Architecture:
     def kv_elements(self) -> int:
         """The number of elements that a token takes in the KV cache."""
         return sum(2 * layer.attention.kv_size for layer in self.layers)
+
+    @functools.cached_property
+    def route_format(self) -> RouteFormat | None:
+        """How a token's route is held, if any layer has experts."""
+        experts = [layer.experts for layer in self.layers if layer.experts]
+        return RouteFormat(len(experts), experts[0].top_k, experts[0].count) if experts else None
 
     def flops(self, tokens: float, outputs: float, keys_seen: float) -> float:
         """Return the FLOPs of a forward pass's matrix products.
@@ -186,9 +209,10 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
 def _layer_spec(config: dict[str, Any], family: Family, number: int) -> LayerSpec:
     if (activation := config.get(family.activation_key) or "silu") not in _ACTIVATIONS:
         raise ValueError(f"{family.activation_key} = {activation!r} is not supported")
+    experts = _experts_spec(config) if family.has_experts and family.has_experts(config, number) else None
     return LayerSpec(
         hidden_size=_size(config, "hidden_size"),
-        intermediate_size=_size(config, family.intermediate_key),
+        intermediate_size=_size(config, family.expert_size_key if experts else family.intermediate_key),
         mlp_bias=bool(config.get("mlp_bias")),
         rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         attention=_attention_spec(config, family, number),
@@ -197,7 +221,18 @@ def _layer_spec(config: dict[str, Any], family: Family, number: int) -> LayerSpe
         activation=_ACTIVATIONS[activation],
         fused_mlp=family.fused_mlp,
         residual_multiplier=_factor(family.residual_multiplier(config)),
+        experts=experts,
     )
+
+
+def _experts_spec(config: dict[str, Any]) -> ExpertsSpec:
+    key = "num_local_experts" if "num_local_experts" in config else "num_experts"  # transformers 5 writes the first
+    count, top_k = _size(config, key), _size(config, "num_experts_per_tok")
+    if count > MAX_EXPERTS:
+        raise ValueError(f"{key} is {count:,}, and the limit is {MAX_EXPERTS:,} experts")
+    if top_k > count:
+        raise ValueError(f"num_experts_per_tok is {top_k}, but {key} is only {count}")
+    return ExpertsSpec(count, top_k, normalises=bool(config.get("norm_topk_prob")))
 
 
 def _attention_spec(config: dict[str, Any], family: Family, number: int) -> AttentionSpec:

@@ -16,6 +16,7 @@ import torch
 
 from minirl.data.tokenizer_files import TEMPLATES_FOLDER, place_of
 from minirl.model.adapter import AdapterDescription
+from minirl.model.architecture import Architecture
 from minirl.model.families import FAMILIES, Family
 from minirl.model.rope import older_rope_keys
 from minirl.model.weight_files import NAMED_FILE_KEY
@@ -134,7 +135,7 @@ class Description:
             config["text_config"] = text | changes | older_rope_keys(text) | dtypes
         write_json(folder / "config.json", config | older_rope_keys(config) | dtypes)
         if self.adapter:
-            self.adapter.write(folder, dtype, self.family)
+            self.adapter.write(folder, dtype, Architecture.read(folder / "config.json"))
 
         path = folder / "generation_config.json"
         implied = {key: config[key] for key in _GENERATION_KEYS if config.get(key) is not None}

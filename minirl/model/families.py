@@ -37,6 +37,11 @@ class Family:
     intermediate_key: str = "intermediate_size"
     fused_mlp: bool = False
     """Whether the gate and the up projection are one matrix."""
+    has_experts: Callable[[Config, int], bool] | None = None
+    """Whether a layer's MLP is a mixture of experts, if any can be."""
+    expert_size_key: str = "intermediate_size"
+    stacks_experts: bool = False
+    """Whether its files have one tensor for all experts, and not one for each."""
     attention_scale: Callable[[Config], float] | None = None
     """What multiplies q k, if that is not 1 / sqrt(head_dim)."""
     embedding_multiplier: Callable[[Config], float] = lambda config: 1.0
@@ -91,6 +96,10 @@ def _smollm3_has_rope(config: Config, layer: int) -> bool:
 def _smollm3_slides(config: Config, layer: int) -> bool:
     is_on = bool(config.get("use_sliding_window"))
     return is_on and _by_layer_type(config, layer, otherwise=not _smollm3_has_rope(config, layer))
+
+
+def _qwen_has_experts(config: Config, layer: int) -> bool:
+    return layer not in (config.get("mlp_only_layers") or ()) and (layer + 1) % config["decoder_sparse_step"] == 0
 
 
 def _granite_4_rope(config: Config, layer: int) -> Config | None:
@@ -154,6 +163,18 @@ FAMILIES = {
     "qwen3": Family(
         "Qwen3", _QWEN_DEFAULTS | {"head_dim": 128}, fixed={"mlp_bias": False}, qk_norm="head", slides=_qwen_slides
     ),
+    "qwen3_moe": Family(
+        "Qwen3Moe",
+        defaults={
+            **{"num_key_value_heads": 4, "max_position_embeddings": 32768, "sliding_window": 4096},
+            **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "decoder_sparse_step": 1},
+        },
+        fixed={"mlp_bias": False},
+        qk_norm="head",
+        has_experts=_qwen_has_experts,
+        expert_size_key="moe_intermediate_size",
+        slides=lambda config, layer: bool(config.get("use_sliding_window")),
+    ),
     "smollm3": Family(
         "SmolLM3",
         defaults={
@@ -173,6 +194,19 @@ FAMILIES = {
         rope_keys=_rope_by_layer_type("rope_theta"),
     ),
     "granite": _GRANITE,
+    "granitemoe": replace(
+        _GRANITE,
+        class_prefix="GraniteMoe",
+        defaults=_GRANITE.defaults | {"num_local_experts": 8, "num_experts_per_tok": 2},
+        fixed={"norm_topk_prob": True},
+        has_experts=lambda config, layer: True,
+        stacks_experts=True,
+        stored_names=(
+            (r"\.mlp\.gate\.", ".block_sparse_moe.router.layer."),
+            (r"\.mlp\.experts\.gate_up_proj\.", ".block_sparse_moe.input_linear."),
+            (r"\.mlp\.experts\.down_proj\.", ".block_sparse_moe.output_linear."),
+        ),
+    ),
     "granitemoehybrid": replace(
         _GRANITE,
         class_prefix="GraniteMoeHybrid",
@@ -201,7 +235,11 @@ OUR_NAMES: Renames = (
     (r"^language_model\.", ""),
     (rf"^model\.(?={UNTRAINED.pattern})", ""),
     (r"^(embed_tokens|layers|norm)\.", r"model.\1."),  # a decoder that was saved without a head
-    (r"\.shared_mlp\.", ".mlp."),
+    (r"\.block_sparse_moe\.router(\.layer)?\.", ".mlp.gate."),
+    (r"\.block_sparse_moe\.input_linear\.", ".mlp.experts.gate_up_proj."),
+    (r"\.block_sparse_moe\.output_linear\.", ".mlp.experts.down_proj."),
+    (r"\.(shared_mlp|block_sparse_moe)\.", ".mlp."),
+    (r"(\.experts\.\w+_proj)$", r"\1.weight"),  # as transformers holds them in memory
     (r"^v_head\.summary\.", "v_head."),
 )
 

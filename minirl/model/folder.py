@@ -12,6 +12,7 @@ from torch import Tensor
 
 from minirl.model.adapter import PEFT_PREFIX, WEIGHT_FILES
 from minirl.model.description import Description
+from minirl.model.expert_layout import as_stored
 from minirl.model.families import renamed
 from minirl.model.rounding import copy_rounded
 from minirl.model.weight_files import INDEX_FILE, SINGLE_FILE
@@ -46,7 +47,7 @@ class FolderWriter:
 
     def __init__(self, folder: Path, parameters: Mapping[str, Tensor], description: Description) -> None:
         self._folder = folder
-        self._description = description
+        self._parameters, self._description = parameters, description
         self._draft = folder.with_name(f"{folder.name}.partial")
         self._owns_draft = False
         self._sizes = {name: parameter.numel() * description.dtype.itemsize for name, parameter in parameters.items()}
@@ -70,7 +71,7 @@ class FolderWriter:
             if self._description.adapter:  # beside a config.json, transformers would look for the base's weights
                 (self._draft / "config.json").unlink()
             if len(self._all_files) > 1:
-                weight_map = {self._stored(name): file for file, names in self._all_files.items() for name in names}
+                weight_map = {name: file for file in self._all_files for name in self._stored_names(file)}
                 index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map}
                 write_json(self._draft / INDEX_FILE, index)
         for file in self._all_files.keys() - self.files.keys():
@@ -78,11 +79,7 @@ class FolderWriter:
 
     def write(self, file: str, tensors: dict[str, Tensor]) -> None:
         with self._errors(), phase("writing", probe=lambda: bytes_under(self._draft)):
-            save_file(
-                {self._stored(name): tensor for name, tensor in tensors.items()},
-                self._draft / file,
-                metadata={"format": "pt"},
-            )
+            save_file(self._stored(tensors), self._draft / file, metadata={"format": "pt"})
             shutil.copymode(self._draft / _DRAFT_MARK, self._draft / file)  # safetensors lets only the owner read
 
     def finish(self) -> None:
@@ -93,12 +90,19 @@ class FolderWriter:
             (self._draft / _DRAFT_MARK).unlink()
             self._draft.rename(self._folder)
 
-    def _stored(self, name: str) -> str:
-        """Return a weight's name in this family's files."""
+    def _stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the weights with the names and the layout of this family's files."""
         family = self._description.family
         if self._description.adapter:
-            return PEFT_PREFIX + renamed(name, family.module_names)
-        return renamed(name, family.stored_names)
+            return {PEFT_PREFIX + renamed(name, family.module_names): tensor for name, tensor in tensors.items()}
+        parts = (as_stored(name, tensor, self._parameters, family) for name, tensor in tensors.items())
+        return {renamed(name, family.stored_names): tensor for part in parts for name, tensor in part.items()}
+
+    def _stored_names(self, file: str) -> list[str]:
+        tensors = {**self._parameters, **self._description.untrained}
+        return list(
+            self._stored({name: torch.empty(tensors[name].shape, device="meta") for name in self._all_files[file]})
+        )
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:

@@ -5,52 +5,60 @@ names and become views of the fused ones, so the fused model loads the same weig
 """
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minirl.model.attention import Attention
+from minirl.model.expert_product import Assignment, expert_product
 from minirl.model.fused_adapters import FusedAdapters
 from minirl.model.int8 import Int8Matrix
 from minirl.model.lora import LoraLinear
 from minirl.model.rope import Rotation
-from minirl.model.transformer import Decoder, DecoderLayer, PostNormLayer, concatenate
+from minirl.model.transformer import Decoder, DecoderLayer, ExpertsLayer, PostNormLayer, concatenate
 from minirl.model.variants import times
 
 
 def fuse_layers(decoder: Decoder, int8: bool = False) -> None:
     """Fuse each layer. With `int8`, it gets empty 8-bit matrices, and its old ones may be on the meta device."""
+    fused_classes = {DecoderLayer: FusedLayer, PostNormLayer: FusedPostNormLayer, ExpertsLayer: FusedExpertsLayer}
     for number, layer in enumerate(decoder.layers):
-        if isinstance(layer, PostNormLayer):
-            decoder.layers[number] = FusedPostNormLayer(layer, int8)
-        else:
-            decoder.layers[number] = FusedLayer(cast(DecoderLayer, layer), int8)
+        decoder.layers[number] = fused_classes[type(layer)](layer, int8)
 
 
-class FusedLayer(nn.Module):
-    def __init__(self, layer: DecoderLayer | PostNormLayer, int8: bool) -> None:
+class _FusedAttention(nn.Module):
+    """This takes over all of a layer's modules, and fuses its attention."""
+
+    def __init__(self, layer: DecoderLayer | PostNormLayer | ExpertsLayer, int8: bool) -> None:
         super().__init__()
         self.input_layernorm = layer.input_layernorm
         self.self_attn = layer.self_attn
         self.post_attention_layernorm = layer.post_attention_layernorm
-        self.mlp = layer.mlp
-        self._multiplier = layer.residual_multiplier if isinstance(layer, DecoderLayer) else 1.0
+        self.mlp: Any = layer.mlp
+        self._multiplier = 1.0 if isinstance(layer, PostNormLayer) else layer.residual_multiplier
+        self._int8 = int8
+        self._qkv_proj = self._fused(self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj)
+        self._o_proj = self._fused(self.self_attn.o_proj)
 
-        def fused(*linears: nn.Linear) -> _Projection:
-            device = self.post_attention_layernorm.weight.device
-            return _Projection(linears, Int8Matrix(linears, device) if int8 else Matrix(linears))
+    def _fused(self, *linears: nn.Linear) -> "_Projection":
+        device = self.post_attention_layernorm.weight.device
+        return _Projection(linears, Int8Matrix(linears, device) if self._int8 else Matrix(linears))
 
+    def _add_attention(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        q, k, v = self._qkv_proj(self.input_layernorm(x))
+        return self._o_proj.add_to(x, self.self_attn.attend(q, k, v, rotation, attention), self._multiplier)
+
+
+class FusedLayer(_FusedAttention):
+    def __init__(self, layer: DecoderLayer | PostNormLayer, int8: bool) -> None:
+        super().__init__(layer, int8)
         *gate_up, down = (module for module in self.mlp.children() if isinstance(module, nn.Linear))
-        self._qkv_proj = fused(self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj)
-        self._o_proj = fused(self.self_attn.o_proj)
-        self._gate_up_proj = fused(*gate_up)
-        self._down_proj = fused(down)
+        self._gate_up_proj, self._down_proj = self._fused(*gate_up), self._fused(down)
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        q, k, v = self._qkv_proj(self.input_layernorm(x))
-        x = self._o_proj.add_to(x, self.self_attn.attend(q, k, v, rotation, attention), self._multiplier)
+        x = self._add_attention(x, rotation, attention)
         gate_up = self._gate_up_proj(self.post_attention_layernorm(x))
         return self._down_proj.add_to(x, self.mlp.activate(*gate_up), self._multiplier)
 
@@ -69,6 +77,30 @@ class FusedPostNormLayer(FusedLayer):
         x = x + self.post_attention_layernorm(attended)
         [output] = self._down_proj(self.mlp.activate(*self._gate_up_proj(self.pre_feedforward_layernorm(x))))
         return x + self.post_feedforward_layernorm(output)
+
+
+class FusedExpertsLayer(_FusedAttention):
+    def __init__(self, layer: ExpertsLayer, int8: bool) -> None:
+        super().__init__(layer, int8)
+        for name in ("gate_up_proj", "down_proj") if int8 else ():
+            linear, device = getattr(layer.mlp.experts, name), layer.mlp.gate.weight.device
+            setattr(layer.mlp.experts, name, _Int8ExpertLinear(Int8Matrix([linear], device)))
+
+    def forward(
+        self, x: Tensor, rotation: Rotation, attention: Attention, given: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        x = self._add_attention(x, rotation, attention)
+        output, chosen = self.mlp(self.post_attention_layernorm(x), given)
+        return x + times(output, self._multiplier), chosen
+
+
+class _Int8ExpertLinear(nn.Module):
+    def __init__(self, matrix: Int8Matrix) -> None:
+        super().__init__()
+        self.codes, self.scales = matrix.tensors
+
+    def forward(self, x: Tensor, assignment: Assignment) -> Tensor:
+        return expert_product(x, self.codes, self.scales, *assignment, False)
 
 
 class Matrix:

@@ -51,6 +51,27 @@ def matmul_fp32(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out_dtype=torch.float32) if _widens(a) else a.float() @ b.float()
 
 
+@torch.library.custom_op("minirl::linear_fp32", mutates_args=())
+def linear_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """Return x W^T in fp32. This is an operator, because torch's own has no derivative."""
+    return matmul_fp32(x, weight.T)
+
+
+def _save_linear(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    x, weight = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight)
+
+
+def _linear_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+    x, weight = ctx.saved_tensors
+    gradient = gradient.to(weight.dtype)
+    return gradient @ weight, None if x is None else gradient.T @ x
+
+
+linear_fp32.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32))
+linear_fp32.register_autograd(_linear_gradients, setup_context=_save_linear)
+
+
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     if _widens(a):
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)

@@ -8,12 +8,11 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from minirl.model.head import matmul_fp32
+from minirl.model.head import linear_fp32
 
 
 @dataclass(frozen=True)
@@ -40,35 +39,22 @@ class LoraLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         # The sum is made in fp32. Added to a product that is already rounded, a small adapter's would be lost.
-        y = _frozen_product(x, self.weight) + self.scale * self.lora_B(self.lora_A(x))
+        y = linear_fp32(x, self.weight) + self.scale * self.lora_B(self.lora_A(x))
         return (y if self.bias is None else y + self.bias).to(x.dtype)
 
 
-@torch.library.custom_op("minirl::frozen_product", mutates_args=())
-def _frozen_product(x: Tensor, weight: Tensor) -> Tensor:
-    """Return x W^T in fp32. This is an operator, because torch's own has no derivative."""
-    return matmul_fp32(x, weight.T)
-
-
-def _save_weight(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(inputs[1])
-
-
-def _input_gradient(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-    [weight] = ctx.saved_tensors
-    return gradient.to(weight.dtype) @ weight, None
-
-
-_frozen_product.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape[0], dtype=torch.float32))
-_frozen_product.register_autograd(_input_gradient, setup_context=_save_weight)
+def adaptable_linears(model: nn.Module) -> dict[str, nn.Linear]:
+    """Return the layers' plain linear maps, which leaves out routed experts and routers."""
+    modules = model.get_submodule("model.layers").named_modules(prefix="model.layers")
+    return {name: module for name, module in modules if type(module) is nn.Linear}
 
 
 def add_adapters(model: nn.Module, spec: LoraSpec) -> None:
     """Freeze all of a model but a scalar head, and give its targets adapters."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.startswith("score."))
-    for name, module in list(model.named_modules()):
-        if isinstance(module, nn.Linear) and name.rpartition(".")[2] in spec.targets:
+    for name, module in adaptable_linears(model).items():
+        if name.rpartition(".")[2] in spec.targets:
             model.set_submodule(name, LoraLinear(module, spec))
     # The first layer's input then has a gradient as the others' do, so all share one compiled graph, and FSDP2's hooks.
     model.get_submodule("model.embed_tokens").register_forward_hook(_with_gradient)

@@ -21,8 +21,8 @@ from minirl.model.download import fetch_weights
 from minirl.model.families import FAMILIES
 from minirl.model.head import Softmax
 from minirl.model.location import MERGED_KEY, Location, find_adapter, find_model
-from minirl.model.lora import LoraSpec, is_adapter
-from minirl.model.transformer import layer_matrices, on_meta
+from minirl.model.lora import LoraSpec, adaptable_linears, is_adapter
+from minirl.model.transformer import on_meta
 from minirl.model.weight_files import has_weights
 from minirl.model.weights import ScalarHead, Weights, find_scalar_head, parameter_shapes
 from minirl.utils.errors import UserError
@@ -230,7 +230,7 @@ def with_adapters(model_config: Architecture, role: Role, config: Config, lora: 
     """Give the run's adapters to a model that learns, and to a reference that is the starting policy."""
     if not lora or not (role in UPDATE_PHASES or shares_policys_base(config, role)):
         return replace(model_config, lora=None)
-    linears = in_order(name.split(".")[-2] for name in layer_matrices(on_meta(model_config)))
+    linears = in_order(name.rpartition(".")[2] for name in adaptable_linears(on_meta(replace(model_config, lora=None))))
     targets = tuple(target for target in lora.targets if target in linears)
     if not targets or (role == "policy" and lora.targets not in (targets, _ALL_TARGETS)):
         lacking = next(target for target in lora.targets if target not in linears)

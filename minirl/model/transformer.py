@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from minirl.model.architecture import Architecture, LayerSpec
 from minirl.model.attention import Attention, within
+from minirl.model.experts import MixtureOfExperts
 from minirl.model.head import Softmax, token_logprobs
 from minirl.model.lora import add_adapters, is_adapter
 from minirl.model.rope import Rotation, rotate
 from minirl.model.variants import OneMatrixMLP, activation, norm, qk_norm, times
+from minirl.routes import Routing
 
 
 class SelfAttention(nn.Module):
@@ -87,24 +89,54 @@ class PostNormLayer(nn.Module):
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 
+class ExpertsLayer(nn.Module):
+    """A layer whose MLP is a mixture of experts. It takes any experts to replay, and also gives its router's choice."""
+
+    def __init__(self, layer: LayerSpec) -> None:
+        super().__init__()
+        self.input_layernorm = norm(layer, layer.hidden_size)
+        self.self_attn = SelfAttention(layer)
+        self.post_attention_layernorm = norm(layer, layer.hidden_size)
+        self.mlp = MixtureOfExperts(layer)
+        self.residual_multiplier = layer.residual_multiplier
+
+    def forward(
+        self, x: Tensor, rotation: Rotation, attention: Attention, given: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        x = x + times(self.self_attn(self.input_layernorm(x), rotation, attention), self.residual_multiplier)
+        output, chosen = self.mlp(self.post_attention_layernorm(x), given)
+        return x + times(output, self.residual_multiplier), chosen
+
+
+def _new_layer(layer: LayerSpec) -> nn.Module:
+    if layer.experts:
+        return ExpertsLayer(layer)
+    return DecoderLayer(layer) if layer.norms == "before" else PostNormLayer(layer)
+
+
 class Decoder(nn.Module):
     def __init__(self, model_config: Architecture) -> None:
         super().__init__()
         self.model_config = model_config
         self.embed_tokens = nn.Embedding(model_config.vocab_size, model_config.hidden_size)
-        self.layers = nn.ModuleList(
-            DecoderLayer(layer) if layer.norms == "before" else PostNormLayer(layer) for layer in model_config.layers
-        )
+        self.layers = nn.ModuleList(map(_new_layer, model_config.layers))
         self.norm = norm(model_config.layers[-1], model_config.hidden_size)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention | Sequence[Attention]) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention | Sequence[Attention],
+        routing: Routing | None = None,
+    ) -> Tensor:
         """Return hidden states [T, D] for tokens [T] at positions [T]. Layers share an attention or have one each."""
         attentions = attention if isinstance(attention, Sequence) else [attention] * len(self.layers)
-        specs = [layer.attention for layer in self.model_config.layers]
-        rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(spec.rope for spec in specs)}
+        specs, routing = self.model_config.layers, routing or Routing()
+        rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(spec.attention.rope for spec in specs)}
         x = times(self.embed_tokens(tokens), self.model_config.embedding_multiplier)
         for layer, spec, attend in zip(self.layers, specs, attentions, strict=True):
-            x = layer(x, rotations[spec.rope], within(spec.sliding_window, attend))
+            inputs = x, rotations[spec.attention.rope], within(spec.attention.sliding_window, attend)
+            x = routing.run(layer, *inputs) if spec.experts else layer(*inputs)
         return self.norm(x)
 
 
@@ -127,10 +159,17 @@ class LanguageModel(nn.Module):
         return times(hidden, 1 / self.model.model_config.logits_divisor)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attention: Attention, index: Tensor, targets: Tensor, softmax: Softmax
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        index: Tensor,
+        targets: Tensor,
+        softmax: Softmax,
+        routing: Routing | None = None,
     ) -> tuple[Tensor, ...]:
         """Return the log-probabilities [N] that targets [N] follow the tokens at index [N], and maybe entropies."""
-        hidden = self.model(tokens, positions, attention)
+        hidden = self.model(tokens, positions, attention, routing)
         return token_logprobs(self.head_input(hidden.index_select(0, index)), self.head_weight, targets, softmax)
 
 
@@ -164,9 +203,9 @@ def on_meta(model_config: Architecture) -> LanguageModel | ScalarModel:
 
 
 def layer_matrices(model: LanguageModel | ScalarModel) -> dict[str, Tensor]:
-    """Return the weights of the layers' linear maps, without any adapters."""
-    weights = model.model.layers.named_parameters(prefix="model.layers")
-    return {name: weight for name, weight in weights if weight.ndim == 2 and not is_adapter(name)}
+    """Return the weights of the layers' linear maps, without any adapters or routers."""
+    modules = model.model.layers.named_modules(prefix="model.layers")
+    return {f"{name}.weight": x.weight for name, x in modules if isinstance(x, nn.Linear) and not is_adapter(name)}
 
 
 def set_parameters(model: nn.Module, parameters: Mapping[str, nn.Parameter | None]) -> None:

@@ -5,6 +5,8 @@ may also be a checkpoint, whose index then stands for one file with its policy's
 """
 
 import contextlib
+import functools
+import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,6 +46,39 @@ class StoredTensor:
     def read(self, rows: slice) -> Tensor:
         with open_tensors(self.path) as tensors:
             return tensors[self.name][rows]
+
+    def check(self, shape: list[int]) -> None:
+        """Refuse a tensor that cannot be a weight of this shape."""
+        if self.shape != shape:
+            raise UserError(f"{self.path}: {self.name} has the shape {self.shape}, but config.json means {shape}.")
+        if not self.is_float:
+            raise UserError(f"{self.path}: {self.name} is {self.dtype}. Quantised weights are not supported.")
+
+
+@dataclass(frozen=True)
+class JoinedTensor(StoredTensor):
+    """The rows of some matrices or stacks of them, all of one shape, as a matrix. It goes by the first's name."""
+
+    parts: tuple[StoredTensor, ...]
+
+    @classmethod
+    def of(cls, parts: Sequence[StoredTensor]) -> "JoinedTensor":
+        first = parts[0]
+        shape = [len(parts) * math.prod(first.shape[:-1]), first.shape[-1]]
+        return cls(first.path, first.name, shape, first.dtype, tuple(parts))
+
+    def read(self, rows: slice) -> Tensor:
+        first, end, _ = rows.indices(self.shape[0])
+        *stack, size, _ = self.parts[0].shape
+        pieces = []
+        with contextlib.ExitStack() as files:
+            opened = functools.cache(lambda path: files.enter_context(open_tensors(path)))
+            for matrix in range(first // size, math.ceil(end / size)):
+                number, place = divmod(matrix, math.prod(stack))
+                stored = opened(self.parts[number].path)[self.parts[number].name]
+                own = slice(max(first - matrix * size, 0), min(end - matrix * size, size))
+                pieces.append(stored[place, own] if stack else stored[own])
+            return torch.cat(pieces)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -85,7 +120,9 @@ def first_rows(tensors: Sequence[StoredTensor]) -> bytes:
     for path in {stored.path for stored in tensors}:
         with open_tensors(path) as opened:
             names = [stored.name for stored in tensors if stored.path == path]
-            rows |= {(path, name): opened[name][:1].float().numpy().tobytes() for name in names}
+            for name in names:
+                first = opened[name][:1]
+                rows[path, name] = (first[:, :1] if first.ndim == 3 else first).float().numpy().tobytes()
     return b"".join(rows[stored.path, stored.name] for stored in tensors)
 
 

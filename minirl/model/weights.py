@@ -13,6 +13,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from minirl.model import expert_layout
 from minirl.model.adapter import MERGE_ADVICE, Adapter
 from minirl.model.architecture import Architecture
 from minirl.model.families import OUR_NAMES, UNTRAINED, renamed
@@ -39,7 +40,7 @@ class Weights:
         self, folder: Path, stated: Architecture, scalar: bool = False, adapters: Sequence[Adapter] = ()
     ) -> None:
         self._folder, self._adapters = folder, adapters
-        tensors = _by_our_names(folder, adapters)
+        tensors = expert_layout.joined(_by_our_names(folder, adapters), stated)
         self._untrained = {name: tensors.pop(name) for name in list(tensors) if UNTRAINED.match(name)}
         self.scalar_head = _scalar_head(tensors, stated)
         if stated.tie_word_embeddings and _EMBEDDING not in tensors and _LM_HEAD in tensors:
@@ -166,12 +167,7 @@ def _check(folder: Path, tensors: dict[str, StoredTensor], expected: dict[str, l
                 f"{stored.path} holds {stored.name}, which the model in config.json does not have. "
                 "Give the config.json of these weights, or save them again without that tensor."
             )
-        if stored.shape != expected[name]:
-            raise UserError(
-                f"{stored.path}: {stored.name} has the shape {stored.shape}, but config.json means {expected[name]}."
-            )
-        if not stored.is_float:
-            raise UserError(f"{stored.path}: {stored.name} is {stored.dtype}. Quantised weights are not supported.")
+        stored.check(expected[name])
     if missing := [name for name in expected if name not in tensors]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UserError(f"The weights in {folder} lack the tensor {missing[0]}{more}.")

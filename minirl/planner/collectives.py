@@ -43,7 +43,13 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
             layers = [replace(row, count=row.count * uses, per_micro_batch=True) for row in layers]
         return [root, *layers]
 
+    def fetching_routes(phase: str) -> list[Collective]:
+        rows = [Collective(phase, "meeting", "whose routes each rank needs, then their sizes", 2)]
+        return [*rows, Collective(phase, "all-to-all", "routes")] if setup.replayed_routes else []
+
     rows = [Collective("data", "meeting", "errors in the step's rows")]
+    if setup.config.rollout.extra_groups:
+        rows += fetching_routes("routes")
     if setup.samples:
         rows.append(Collective("exchange", "meeting", "errors and stop flag, then episodes", 2))
         rows.append(Collective("exchange", "byte-gather", "their tokens"))
@@ -51,6 +57,7 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
         rows.append(Collective("reward_model", "meeting", "errors, then its tokens", 2))
     for role in setup.model_configs:
         if role != "policy" or not setup.samples or setup.scores_the_policy:
+            rows += fetching_routes(role) if role == "policy" else []
             rows.append(Collective(role, "meeting", "stop flag", per_micro_batch=True))
             rows += all_gathers(role, role, uses=1)
             rows.append(Collective(role, "meeting", "outputs"))
@@ -60,6 +67,7 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
     rows.append(Collective("report", "meeting", "errors in writing the logs or a checkpoint"))
     for role in setup.learners:
         phase = UPDATE_PHASES[role]
+        rows += fetching_routes(phase) if role == "policy" else []
         rows.append(Collective(phase, "meeting", "stop flag", per_micro_batch=True))
         rows += all_gathers(role, phase, uses=2)
         rows += for_units(role, phase, "reduce-scatter", 4, repeats=plan.reduce == "micro_batch")
@@ -95,14 +103,14 @@ def _issued(setup: Setup, rows: list[Collective]) -> list[Collective]:
     """Leave out the collectives that are skipped in a group of one rank, or for a unit with no such parameters."""
     world, shards = setup.machine.world_size, setup.shards
     members = {"all-gather": shards, "reduce-scatter": shards, "all-reduce": world // shards}
-    members |= {"meeting": world, "byte-gather": world, "byte-broadcast": world}
+    members |= {"meeting": world, "byte-gather": world, "byte-broadcast": world, "all-to-all": world}
     return [row for row in rows if members.get(row.kind) != 1 and row.bytes != 0]
 
 
 _LEGEND = """\
 Every collective that a rank issues, each time that it goes through a phase. The world size is {ranks}.
 
-An RL step is: data, rollout, exchange and reward_model, for each round; reference, teacher, critic; advantages;
+An RL step is: data, routes, rollout, exchange and reward_model, for each round; reference, teacher, critic; advantages;
 report; policy; update and critic_update, for each mini-batch; refresh; measure; report. A supervised
 step is: data, reference, update, measure, report. A phase named after a model is a pass of it with no gradient. An
 evaluation adds evaluation, the phases that it needs, and report. A checkpoint adds save, and background on

@@ -25,6 +25,7 @@ ITEMS = (
 _SLACK_SHARE, _SLACK_BYTES = 0.02, 0.2 * GIB  # for gaps between tensors, small ones, and cuBLAS
 _GAPS = 2.5  # in tensors of the KV cache. `long-7b` lost 1.3 beyond the usual slack
 _PROCESS_BYTES = {"cuda": 4 * GIB, "cpu": 0.5 * GIB}  # torch itself, and compiling
+_ROUTE_COPIES = 5  # those that a rank holds, two on their way out, and two on their way in
 # An evaluation, on the host.
 _EPISODE_BYTES = 2000
 _ARRAY_TOKEN_BYTES = 2 * 13  # an id, a flag, a log-probability and an entropy, and a copy as the rounds are joined
@@ -101,6 +102,11 @@ def _with_slack(items: Bytes) -> Bytes:
     return _add(items, {"slack": _SLACK_BYTES + _SLACK_SHARE * _total(items)})
 
 
+def _pair_outputs(layer: LayerSpec) -> int:
+    """Return the number of elements that a token's experts give, before they are added up."""
+    return layer.experts.top_k * layer.hidden_size if layer.experts else 0
+
+
 class _Memory:
     """Each method returns the bytes that one part of a run takes. A factor of 4 is fp32's size."""
 
@@ -151,7 +157,7 @@ class _Memory:
         top_k = 24 * min(setup.config.rollout.top_k * TILE, vocab_size)
         gathered_keys = 0 if self._compiled else setup.longest_sampled
         layer_elements = max(
-            4 * layer.intermediate_size + gathered_keys * 2 * layer.attention.kv_size
+            4 * layer.active_size + _pair_outputs(layer) + gathered_keys * 2 * layer.attention.kv_size
             for layer in self._policy.distinct_layers
         )
         widening = self._int8_chunk() if not self._compiled else 0  # the plain product does so in fp32
@@ -164,7 +170,8 @@ class _Memory:
         tokens = min(max(plan.micro_batch_tokens, longest), plan.decode_batch * longest)
         gathered_keys = min(tokens * group_size, plan.decode_batch * longest)
         prefill = max(
-            tokens * 4 * (layer.hidden_size + layer.intermediate_size) + gathered_keys * 2 * layer.attention.kv_size
+            tokens * (4 * (layer.hidden_size + layer.active_size) + _pair_outputs(layer))
+            + gathered_keys * 2 * layer.attention.kv_size
             for layer in self._policy.distinct_layers
         )
         peaks: list[Bytes] = [
@@ -188,7 +195,7 @@ class _Memory:
         tokens = max(plan.scoring_tokens, indivisible * (2 if role == "reward_model" else 1))
         hidden = tokens * model_config.hidden_size * self._itemsize
         in_a_layer = 4 * hidden + (2 if self._compiled else 4) * self._mlp_tensor(model_config, tokens)
-        in_a_layer += self._lora_sums(model_config, tokens)
+        in_a_layer += self._lora_sums(model_config, tokens) + self._pair_tensor(model_config, tokens)
         in_the_head = 3 * hidden + self._logits(model_config, tokens) * (4 if self._compiled else 16)
         gathering_the_root = self._setup.sizes[role].sharded.root * self._itemsize
         is_offloaded = role in self._setup.frozen_models and plan.frozen_models == "host"
@@ -213,6 +220,7 @@ class _Memory:
         )
         logits = self._logits(model_config, tokens) * (4 + itemsize if self._compiled else 24)
         in_a_layer = 2 * self._mlp_tensor(model_config, tokens) + self._lora_sums(model_config, tokens)
+        in_a_layer += self._pair_tensor(model_config, tokens)
         peaks: list[Bytes] = [
             {
                 "activations": inputs + kept + 3 * hidden,
@@ -237,7 +245,9 @@ class _Memory:
         if setup.config.run.keep_checkpoints:
             staged = sum(map(self._weights, setup.learners)) + (moments if plan.optimizer_state == "card" else 0)
         exported = min(FILE_BYTES, setup.sizes["policy"].unpadded * 4) / setup.machine.ranks_per_node  # by one rank
+        route_bytes = setup.replayed_routes.token_bytes if setup.replayed_routes else 0
         return {
+            "routes": _ROUTE_COPIES * setup.episodes * setup.longest * route_bytes,
             "optimizer": moments if plan.optimizer_state == "host" else 0,
             "frozen models": frozen if plan.frozen_models == "host" else 0,
             "saving": max(staged, exported),
@@ -283,7 +293,10 @@ class _Memory:
         return self._plan.kv_pool_tokens * kv_size * self._itemsize
 
     def _mlp_tensor(self, model_config: Architecture, tokens: int) -> float:
-        return tokens * max(layer.intermediate_size for layer in model_config.distinct_layers) * self._itemsize
+        return tokens * max(layer.active_size for layer in model_config.distinct_layers) * self._itemsize
+
+    def _pair_tensor(self, model_config: Architecture, tokens: int) -> float:
+        return tokens * max(map(_pair_outputs, model_config.distinct_layers)) * self._itemsize
 
     def _lora_sums(self, model_config: Architecture, tokens: int) -> float:
         """Count the gate's and the up projection's products in fp32, which wait for their adapters' to be added."""
@@ -300,7 +313,7 @@ class _Memory:
         setup, attention = self._setup, layer.attention
         shares_prompts = setup.samples or setup.config.method.rows == "pairs"
         keys_per_token = min(KEYS_PER_TOKEN, setup.config.rollout.group_size) if shares_prompts else 1
-        elements = 4 * layer.hidden_size + 2 * attention.q_size + 3 * layer.intermediate_size
+        elements = 4 * layer.hidden_size + 2 * attention.q_size + 3 * layer.active_size
         if lora := self._policy.lora:
             elements += lora.rank * len(lora.targets)
         if layer.norms == "both":
@@ -311,7 +324,9 @@ class _Memory:
             return elements + keys_per_token * 2 * attention.kv_size
         # The portable path also saves silu's output, a key and a value for every head, and the mask.
         mask = setup.longest if shares_prompts or attention.sliding_window else 0
-        return elements + layer.intermediate_size + keys_per_token * 2 * attention.q_size + mask
+        if layer.experts:  # and the product before it is weighted
+            elements += layer.active_size
+        return elements + layer.active_size + keys_per_token * 2 * attention.q_size + mask
 
     def _logits(self, model_config: Architecture, tokens: int) -> int:
         """Return the number of logits in one chunk of the head."""

@@ -17,6 +17,7 @@ from minirl.model.architecture import Architecture
 from minirl.model.compiling import portable_kernels, require_c_compiler
 from minirl.model.int8 import stored_bytes
 from minirl.model.transformer import layer_matrices, on_meta
+from minirl.routes import RouteFormat
 from minirl.sampler.scheduler import Capacity
 from minirl.utils.memory import GIB, host_bytes
 
@@ -197,6 +198,12 @@ class Setup:
     def scores_the_policy(self) -> bool:
         """Whether an RL step has a pass of the policy with no gradient."""
         return self.config.optim.updates_per_step > 1 or self.config.rescores_samples
+
+    @property
+    def replayed_routes(self) -> RouteFormat | None:
+        """The format of the policy's routes, if the trainer replays the sampler's."""
+        replays = self.samples and self.config.rollout.routing_replay
+        return self.model_configs["policy"].route_format if replays else None
 
     @property
     def learners(self) -> list[Role]:

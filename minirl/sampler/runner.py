@@ -18,6 +18,7 @@ from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAtte
 from minirl.model.compiling import compile_layers
 from minirl.model.head import matmul_fp32
 from minirl.model.inference import InferenceModel
+from minirl.routes import Routing
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.sampling import SamplingParams, sample_tokens
 from minirl.utils.memory import Released, to_device, to_host
@@ -67,7 +68,9 @@ class Runner:
         self.uses_graphs = uses_flash(device)
         self._batch_sizes = _graph_batch_sizes(batch) if self.uses_graphs else list(range(1, batch + 1))
         self._cursors = torch.tensor([self._padding] * self._batch_sizes[-1], device=device)
-        self._outputs = torch.zeros(self._batch_sizes[-1], MAX_STEPS, 3, device=device)  # of the latest steps
+        routes = model.model_config.route_format
+        values = 3 + (routes.layers * routes.top_k if routes else 0)
+        self._outputs = torch.zeros(self._batch_sizes[-1], MAX_STEPS, values, device=device)  # of the latest steps
         self._released: Released | None = None
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         if self.uses_graphs:
@@ -99,7 +102,7 @@ class Runner:
                 self._capture(warm_up=True)
 
     @torch.no_grad()
-    def prefill(self, groups: Sequence[PrefillGroup]) -> int:
+    def prefill(self, groups: Sequence[PrefillGroup], routing: Routing | None = None) -> int:
         """Run the tokens, each prefix once, and put their keys in the KV cache. Return the FLOPs that this took."""
         pieces = []  # of (tokens, the first position, the first slot)
         for prefix_start, prefix, suffixes in groups:
@@ -118,7 +121,7 @@ class Runner:
         attention = [PrefillAttention(keys, values, packed, slots) for keys, values in self._cache.layers]
         compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
-            self._model.module.model(tokens, positions, attention)
+            self._model.module.model(tokens, positions, attention, routing)
         return round(self._model.model_config.flops(len(tokens), 0, packed.keys_seen))
 
     def feed(self, tokens: dict[int, int]) -> None:
@@ -127,7 +130,10 @@ class Runner:
         self._cache.next_tokens[starts] = ids
 
     def decode(self, cursors: Sequence[Cursor], steps: int) -> Callable[[], Tensor]:
-        """Queue the steps. Calling the result waits for the tokens, log-probabilities and entropies [3, B, steps]."""
+        """Queue the steps. Calling the result waits for their values [B, steps, :].
+
+        Those are the new token, its log-probability and the entropy, and then any route of the token that was fed.
+        """
         size = next(size for size in self._batch_sizes if size >= len(cursors))
         padding = [self._padding] * (size - len(cursors))
         padded = np.fromiter(itertools.chain(*cursors, *padding), np.int64)
@@ -135,7 +141,7 @@ class Runner:
         step = self._graphs[size].replay if self.uses_graphs else functools.partial(self._step, size)
         for _ in range(steps):
             step()
-        return to_host(self._outputs[: len(cursors), -steps:].permute(2, 0, 1).contiguous())
+        return to_host(self._outputs[: len(cursors), -steps:].contiguous())
 
     @torch.no_grad()
     def _step(self, size: int) -> None:
@@ -145,12 +151,15 @@ class Runner:
         spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
         slots = None if self.uses_graphs else key_slots(spans)
         attention = [DecodeAttention(keys, values, spans, slots) for keys, values in self._cache.layers]
-        hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention)
+        routing = Routing()
+        hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention, routing)
         logits = matmul_fp32(self._model.module.head_input(hidden), self._model.module.head_weight.T)
         tokens, logprobs, entropies = sample_tokens(logits, seeds, positions, self._captured_with)
         self._cache.next_tokens[starts] = tokens
         torch.minimum(lengths + 1, last_offsets, out=lengths)
         newest = torch.stack([tokens.float(), logprobs, entropies], dim=1)  # fp32 is exact for ids below 2^24
+        if self._model.model_config.route_format:
+            newest = torch.cat([newest, routing.taken.flatten(1).float()], dim=1)
         self._outputs[:size] = torch.cat([self._outputs[:size, 1:], newest[:, None]], dim=1)
 
     def _capture(self, warm_up: bool) -> None:

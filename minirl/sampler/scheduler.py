@@ -21,6 +21,7 @@ from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
 from minirl.model.inference import InferenceModel
 from minirl.sampler.kv_cache import MIN_HEADROOM, CompletionExtent, Extent, KVCache, slots_needed
+from minirl.sampler.route_recorder import RouteRecorder
 from minirl.sampler.runner import MAX_STEPS, Cursor, PrefillGroup, Runner
 from minirl.sampler.sampling import SamplingParams
 from minirl.sampler.stop_strings import Decode, StopStrings
@@ -99,6 +100,8 @@ class Scheduler:
         self.config = config
         self._stop_strings = self._search_for(config.stop) if config.stop else None
         self._runner.params = SamplingParams.of(config, self._softmax)
+        routes = self._model_config.route_format if config.routing_replay else None
+        self._recorder = RouteRecorder(routes, self._softmax.unknown.device) if routes else None
 
     def generate(self, episodes: Sequence[Episode], enough: Callable[[], bool] = lambda: False) -> Iterator[Episode]:
         """Go on with the unfinished episodes, in order, and yield each as it ends. Stop once there is `enough`."""
@@ -190,10 +193,13 @@ class Scheduler:
 
     def _prefill(self, admitted: _Batch) -> None:
         with phase("prefill"):
+            by_start = {extent.start: episode for extent, episode in admitted.items()}
             for groups in self._prefill_batches(admitted):
-                self.counts["flops"] += self._runner.prefill(groups)
+                episodes = [[by_start[start] for start in group.suffixes] for group in groups]
+                with self._recorder.prefill(episodes) if self._recorder else contextlib.nullcontext() as routing:
+                    self.counts["flops"] += self._runner.prefill(groups, routing)
                 self.check_stop()
-            self._runner.feed({extent.start: (e.completion_ids or e.prompt_ids)[-1] for extent, e in admitted.items()})
+            self._runner.feed({start: (e.completion_ids or e.prompt_ids)[-1] for start, e in by_start.items()})
 
     def _prefill_batches(self, admitted: _Batch) -> Iterator[list[PrefillGroup]]:
         """Yield all but each sequence's newest token, in batches of at most `prefill_tokens`, or of one sequence."""
@@ -235,11 +241,14 @@ class Scheduler:
         ended = []
         while len(self._queued) > keep:
             extents, wait_for_results = self._queued.popleft()
-            tokens, logprobs, entropies = wait_for_results()
+            results = wait_for_results()
+            tokens, logprobs, entropies = results[..., :3].unbind(dim=-1)
             rows = zip(tokens.long().tolist(), logprobs.tolist(), entropies.tolist(), strict=True)
-            for extent, row in zip(extents, rows, strict=True):
+            for extent, row, experts in zip(extents, rows, results.numpy()[..., 3:], strict=True):
                 if episode := self._running.get(extent):  # unless it has ended, or been preempted, since it was queued
                     self._extend(episode, extent.max_length, *row)
+                    if self._recorder:
+                        self._recorder.decoded(episode, experts)
                     if episode.finish:
                         ended.append(self._running.pop(extent))
         return ended
@@ -267,8 +276,8 @@ class Scheduler:
 
 
 def _by_prompt(group: list[Episode]) -> list[list[Episode]]:
-    """Divide a group whose episodes have different first observations, and so different prompts."""
-    parts: dict[str, list[Episode]] = {}
+    """Divide a group whose episodes have different first observations, and so different prompts, or routes in them."""
+    parts: dict[tuple[str, int], list[Episode]] = {}
     for episode in group:
-        parts.setdefault(episode.first_observation, []).append(episode)
+        parts.setdefault((episode.first_observation, episode.prompt_routes_hash), []).append(episode)
     return list(parts.values())

@@ -11,6 +11,7 @@ MAX_COLUMNS = 10_000
 MAX_PYTHON_ROWS = 5_000_000
 MAX_DEPTH = 100  # levels of lists and objects. Hashing, logging and pickling all recurse through a value
 MAX_LAYERS = 1000
+MAX_EXPERTS = 4096  # in a layer
 MAX_LORA_RANK = 4096
 MAX_STOP_CHARACTERS = 1000
 MAX_WHOLE_NUMBER = 2**63 - 1  # as in TOML, and in numpy's and torch's integers

@@ -22,7 +22,7 @@ from minirl.utils.phases import Phase, Watcher
 # A verdict names the last of these that the rank entered. Other phases are parts of them.
 NAMED_PHASES = {
     *("data", "rollout", "evaluation", "exchange", "report", "refresh", "measure", "save", "export", "finish"),
-    "advantages",
+    *("advantages", "routes"),
     *get_args(Role),
     *UPDATE_PHASES.values(),
 }
@@ -76,7 +76,8 @@ class Progress(Watcher):
     def follow_layers(self, layers: Iterable[nn.Module]) -> None:
         """Tick after each of a model's layers, in the forward pass and in the backward pass."""
 
-        def hook(layer: nn.Module, inputs: Any, output: Tensor) -> None:
+        def hook(layer: nn.Module, inputs: Any, outputs: Tensor | tuple[Tensor, ...]) -> None:
+            output = outputs[0] if isinstance(outputs, tuple) else outputs
             self.tick(output)
             if output.requires_grad:
                 output.register_hook(self.tick)

@@ -22,6 +22,7 @@ TENSOR_KINDS = {"_allgather_base_": "all-gather", "_reduce_scatter_base_": "redu
 OBJECT_OPERATORS = {
     "meeting": ["allgather_", "allgather_"],
     "byte-gather": ["allgather_"],
+    "all-to-all": ["alltoall_base_"],
     "byte-broadcast": ["broadcast_"],
     "gather": ["allgather_", "gather_"],
     "scatter": ["broadcast_", "scatter_", "scatter_"],

@@ -23,6 +23,7 @@ from minirl.planner import search
 from minirl.sampler.scheduler import Scheduler
 from minirl.utils.errors import SharedError
 from tests.engine.audit import record  # noqa: F401 (used by name)
+from tests.routing import erratic_sampler  # noqa: F401
 
 
 @contextlib.contextmanager

@@ -1,16 +1,17 @@
 """Packed with shared prompts = separate, in value and in gradient."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
-from minirl.engine.packing import pack
+from minirl.engine.packing import pack, with_routes
 from minirl.episode import Episode, Episodes
 from minirl.model.attention import DecodeAttention, PackedAttention, key_slots
 from minirl.model.compiling import compile_layers
 from minirl.model.head import Softmax
-from tests import tiny
+from tests import routing, tiny
 
 VALUE_TOLERANCE = {"cpu": 1e-5, "cuda": 1e-2}
 GRADIENT_TOLERANCE = {"cpu": 1e-5, "cuda": 5e-2}
@@ -39,15 +40,22 @@ def errors(folder, device, groups, shift_completions=False):
     expected.backward(upstream)
 
     model, batch = tiny.load(folder, device), pack(Episodes.of(episodes), range(len(episodes)), device)
+    if route_format := model.model.model_config.route_format:  # in bf16, a router would decide close calls otherwise
+        routed = [replace(each, routes=routing.routes_in_transformers(reference, each)) for each in episodes]
+        batch = with_routes(batch, Episodes.of(routed), route_format)
     compile_layers(model.model.layers, device)
     if shift_completions:
         batch.positions[batch.output_index] += 1
     softmax = Softmax(0.7, range(len(tiny.WORDS)), tiny.VOCABULARY, device)
     attention = PackedAttention(batch.layout, device)
-    [logprobs] = model(batch.tokens, batch.positions, attention, batch.output_index, batch.targets, softmax)
+    [logprobs] = model(
+        batch.tokens, batch.positions, attention, batch.output_index, batch.targets, softmax, batch.routing
+    )
     logprobs.backward(upstream.to(device))
     gradients = {tiny.our_name(name): weight.grad for name, weight in reference.named_parameters()}
-    gradient_errors = [tiny.error(weight.grad, gradients[name]) for name, weight in model.named_parameters()]
+    gradient_errors = [
+        tiny.error(weight.grad, gradients[name].view(weight.shape)) for name, weight in model.named_parameters()
+    ]
     return tiny.error(logprobs, expected), max(gradient_errors)
 
 

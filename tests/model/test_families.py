@@ -16,7 +16,7 @@ from minirl.episode import Episode
 from minirl.model.families import FAMILIES
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json
-from tests import plain, tiny
+from tests import plain, routing, tiny
 from tests.jobs import torchrun
 from tests.model.test_attention import GRADIENT_TOLERANCE, GROUPS, VALUE_TOLERANCE, errors
 from tests.model.test_transformer import CPU, TOLERANCE, logit_error
@@ -44,6 +44,8 @@ SETTINGS = {
     "granitemoehybrid": GRANITE
     | {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 72}
     | {"position_embedding_type": "rope", "mamba_n_heads": 2, "tie_word_embeddings": True},
+    "granitemoe": GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40},
+    "qwen3_moe": tiny.QWEN3_MOE,
     "gemma3_text": GEMMA,
     "gemma3": GEMMA,
 }
@@ -74,11 +76,12 @@ def stored_shapes(folder):
 def change_in_transformers(folder, source):
     """What training added to each weight, as transformers loads the two."""
     after, before = (dict(tiny.load_reference(path).named_parameters()) for path in (folder, source))
-    return torch.cat([(after[name] - before[name]).flatten() for name in sorted(before)])
+    return torch.cat([(after[name] - before[name]).flatten() for name in sorted(before, key=tiny.our_name)])
 
 
-def assert_follows(run, folder, device):
-    replayed = plain.replay(run, folder)
+def assert_follows(run, folder, device, routes):
+    # In bf16 a router decides close calls otherwise than in fp32, so there transformers has to follow the run.
+    replayed = plain.replay(run, folder, routes if device.type == "cuda" else None)
     for line, expected in zip(run.steps, replayed.metrics, strict=True):
         assert line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4 if device.type == "cpu" else 3e-2)
     assert (
@@ -107,21 +110,24 @@ def test_sampling_also_when_sequences_are_preempted(model_of, device, family):
 
 @each_family
 def test_grpo_and_its_export(train, model_of, device, family, request):
-    run = train(*GRPO.split(), "--model.path", model_of(family), device=device)
-    assert_follows(run, model_of(family), device)
+    with routing.sampled_routes() as routes:
+        run = train(*GRPO.split(), "--model.path", model_of(family), device=device)
+    assert_follows(run, model_of(family), device, routes)
+    assert all(line.get("routing_mismatch", 0) < 0.03 for line in run.steps)
     if device.type == "cpu":
         several = tiny.Run(request.getfixturevalue("on_three_ranks") / family)
         several.assert_same(run, model_of(family))
         assert stored_shapes(several.path / "model") == stored_shapes(model_of(family))
 
 
-@pytest.mark.parametrize("family", ["granitemoehybrid", "gemma3", "olmo3"])
+@pytest.mark.filterwarnings("error:Found missing adapter keys")
+@pytest.mark.parametrize("family", ["granitemoehybrid", "gemma3", "olmo3", "qwen3_moe", "granitemoe"])
 def test_ppo_by_lora_with_both_8_bit_levers_gives_an_adapter_that_peft_loads(train, model_of, family):
     flags = "--algorithm ppo --lora.rank 2 --rollout.weights int8 --optim.state 8bit --run.steps 1 --optim.lr 1e-2"
     run = train(*flags.split(), "--data.eval", "--model.path", model_of(family))
     assert 0 < run.steps[0]["logprob_gap"] < 0.05
     adapted = {name.split(".")[-3] for name in load_file(run.path / "adapter/adapter_model.safetensors")}
-    assert len(adapted) == (6 if family == "granitemoehybrid" else 7)
+    assert len(adapted) == {"granitemoehybrid": 6, "granitemoe": 4}.get(family, 7)
     assert stored_shapes(run.path / "model") == stored_shapes(model_of(family))
     with_adapter = peft.PeftModel.from_pretrained(tiny.load_reference(model_of(family)), run.path / "adapter")
     models = with_adapter, tiny.load_reference(run.path / "model"), tiny.load_reference(model_of(family))
@@ -137,7 +143,7 @@ def test_a_target_that_a_family_lacks_is_named(train, model_of, capsys):
     assert (train(*flags, "--lora.targets", "input_linear").path / "adapter").exists()
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma3_text", "olmo2"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma3_text", "olmo2", "qwen3_moe"])
 def test_a_reward_model_scores_the_same_in_transformers(train, model_of, tmp_path, family):
     run = train(*tiny.supervised("reward_model", tmp_path).split(), "--model.path", model_of(family), "--run.steps", 1)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run.path / "model")
@@ -222,6 +228,8 @@ def test_an_export_also_spells_each_layers_rope_as_transformers_4_reads_it(model
         ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation"),
         ("olmo3", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ("olmo3", {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        ("granitemoe", {"num_experts_per_tok": 6}, "num_experts_per_tok is 6, but num_local_experts is only 5"),
+        ("granitemoe", {"num_local_experts": 10**9}, "the limit is 4,096 experts"),
         ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
         ("granite", {"logits_scaling": 0}, "must be a positive number"),
     ],
