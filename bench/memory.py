@@ -28,6 +28,7 @@ WORKLOAD_CASES = {
     "math-ppo": ("math", 4, ""),
     "long-7b": ("long-7b", 2, ""),
     "math-lora": ("math", 4, "--lora.rank 32"),
+    "moe": ("moe", 4, ""),
     "math-40": ("math", 20, "--system.memory-limit-gib 40"),
 }
 # name: recipe, architecture, ranks (more than one are simulated), further flags
@@ -42,6 +43,8 @@ TRIAL_CASES = {
     "lora-7b": ("lora-7b", "Qwen2.5-7B", 1, "--system.memory-limit-gib 21"),
     "lora-32b": ("lora-7b", "Qwen2.5-32B", 1, ""),
     "grpo-32b": ("grpo-32b", "Qwen2.5-32B", 16, "--system.memory-limit-gib 74"),
+    "lora-30b-a3b": ("lora-7b", "Qwen3-30B-A3B", 1, ""),
+    "grpo-30b-a3b": ("grpo-32b", "Qwen3-30B-A3B", 16, "--system.memory-limit-gib 74 --rollout.max-new-tokens 1024"),
 }
 
 

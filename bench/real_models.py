@@ -17,7 +17,11 @@ import transformers
 
 import minirl
 
-MODELS = ["ibm-granite/granite-4.0-350m", "allenai/OLMo-2-0425-1B-Instruct"]
+MODELS = [
+    "ibm-granite/granite-4.0-350m",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "allenai/OLMo-2-0425-1B-Instruct",
+]
 CONVERSATION = [
     {"role": "user", "content": "What is 17 times 3?"},
     {"role": "assistant", "content": "51"},

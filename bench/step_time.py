@@ -47,6 +47,7 @@ CASES = {
     "long": Case("long", is_within_limit=lambda own, _: own["seconds"] <= 10),
     "reason": Case("reason", least_steps=1),
     "long-7b": Case("long-7b"),
+    "moe": Case("moe"),
     "sft": Case(
         "sft",
         is_within_limit=lambda own, _: (

@@ -28,7 +28,7 @@ os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # It serves only top-
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
 from transformers import PreTrainedTokenizerFast
-from workload import ARCHITECTURES, END, RL_WORKLOADS, SPECIALS, WORKLOADS, Workload, read_rows
+from workload import END, RL_WORKLOADS, SPECIALS, WORKLOADS, Workload, config_of, read_rows
 
 # vLLM is imported late, because trl_vllm_baseline.py imports this file, and TRL has to be the first to import vLLM.
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def run(name: str, args: argparse.Namespace) -> None:
         steps = args.steps or (1 if name == "reason" else 3)
         print(json.dumps(common | time_steps(llm, workload, args.folder / name, steps)), flush=True)
         if decode:
-            vocab_size = ARCHITECTURES[workload.architecture][0]
+            vocab_size = config_of(workload.architecture).vocab_size
             table = {size: time_decode_step(llm, size, vocab_size) for size in DECODE_BATCHES}
             print(json.dumps(common | {"context": DECODE_CONTEXT, "decode_step_ms": table}), flush=True)
     finally:

@@ -10,9 +10,8 @@ from safetensors.numpy import load_file
 
 from minirl.routes import RouteFormat
 from minirl.sampler.scheduler import Scheduler
-from tests import plain, routing, tiny
+from tests import jobs, plain, routing, tiny
 from tests.engine import audit
-from tests.jobs import torchrun
 
 pytestmark = pytest.mark.xdist_group("replay")  # these share a model and a launch
 
@@ -39,7 +38,7 @@ def three_ranks(folder, tmp_path_factory):
     recipe = tiny.write_recipe(here, folder)
     runs = [([str(recipe), "--run.dir", str(here / x), *flags.split()], y) for x, (flags, y) in ON_THREE_RANKS.items()]
     (here / "runs.json").write_text(json.dumps(runs))
-    job = torchrun(3, "-m", "tests.engine.runs", here / "runs.json")
+    job = jobs.torchrun(3, "-m", "tests.engine.runs", here / "runs.json")
     assert job.code == 0, job.output
     return here
 
@@ -129,3 +128,15 @@ def test_the_collectives_are_as_scheduled(three_ranks):
 
 def test_ranks_whose_experts_get_no_token_equal_one_rank(three_ranks, train, folder):
     tiny.Run(three_ranks / "few").assert_same(train(*ON_THREE_RANKS["few"][0].split()), folder)
+
+
+@pytest.mark.gpu
+def test_on_two_ranks_over_nccl(recipe, tmp_path):
+    common = f"{PARTIAL} --run.steps 3 --optim.lr 0 --data.eval --system.gather block --system.micro-batch-tokens 90"
+    flags = {"exact": "--system.activation-checkpointing 2", "int8": "--rollout.weights int8 --lora.rank 2"}
+    runs = [([str(recipe), "--run.dir", str(tmp_path / x), *f"{common} {flags[x]}".split()], None) for x in flags]
+    (tmp_path / "runs.json").write_text(json.dumps(runs))
+    with jobs.start(2, "-m", "tests.engine.on_gpus", "tests.engine.runs", tmp_path / "runs.json", gpu=True) as job:
+        assert job.wait(600).code == 0 and job.output.count(" on cuda, ") == 2
+    for line in (line for name in flags for line in tiny.Run(tmp_path / name).steps):
+        assert line["logprob_gap"] < 0.02 and line["routing_mismatch"] < 0.03 and line["grad_norm"] > 0

@@ -1,0 +1,27 @@
+import pytest
+
+from tests import tiny
+
+SHORT = "--run.steps=1 --rollout.prompts-per-step=4 --rollout.max-new-tokens=4 --reward.workers=1"
+
+
+def test_both_precisions_are_trained_and_judged(run_script, folder, tmp_path):
+    rows = [{"question": f"w{number}", "answer": f"So.\n#### {number}"} for number in range(10, 16)]
+    files = tiny.write_rows(tmp_path / "train.jsonl", rows[:4]), tiny.write_rows(tmp_path / "test.jsonl", rows[4:])
+    flags = f"--model.path={folder}", "--data.max-prompt-tokens=40", *SHORT.split()
+    outcome = run_script("gsm8k", *files, "--output", tmp_path, *flags, DEVICE="cpu", LEAST_GAIN=2)
+    assert [line.get("model") for line in outcome.lines] == ["start", "bfloat16", "float16", None]
+    assert outcome.exit.startswith("bf16 gains") and (tmp_path / "gsm8k.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "boxed", "any_format"),
+    [
+        (r"7, so \boxed{\$1{,}200.00} for 3 days", True, True),
+        ("So it is 1,200.", False, True),
+        (r"\boxed{1200} or rather \boxed{12}, not 1200", False, False),
+        ("No idea", False, False),
+    ],
+)
+def test_format_is_told_from_arithmetic(load_script, text, boxed, any_format):
+    assert load_script("gsm8k").mark([text], ["2 * 600\n#### 1,200"]) == {"boxed": [boxed], "any_format": [any_format]}
