@@ -7,7 +7,7 @@ from tests import tiny
 
 PACKAGE = tiny.ROOT / "minirl"
 # The core below the loops. Each part may import those in the layers before its own.
-LAYERS = [["episode"], ["model", "objectives"], ["sampler"], ["engine"], ["rollout"]]
+LAYERS = [["routes"], ["episode"], ["model", "objectives"], ["sampler"], ["engine"], ["rollout"]]
 HELPERS = {"config", "algorithms", "utils", "data", "functions"}  # which any of them may import
 SURROUNDINGS = {"planner", "checkpoint", "watchdog", "report", "cli", "inputs", "prepare", "build", "run", "launch"}
 

@@ -23,6 +23,7 @@ TABLE = {  # the start of each row in the manual, and its limit
     "The rows of a function": f"{limits.MAX_PYTHON_ROWS:,}",
     "Nesting": f"{limits.MAX_DEPTH} levels",
     "A model's layers": f"{limits.MAX_LAYERS:,}",
+    "A layer's experts": f"{limits.MAX_EXPERTS:,}",
     "`lora.rank`": f"{limits.MAX_LORA_RANK:,}",
     "A stop string": f"{limits.MAX_STOP_CHARACTERS:,} characters",
     "A chat template's time": f"{limits.MAX_TEMPLATE_SECONDS} seconds",
