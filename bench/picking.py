@@ -39,7 +39,7 @@ def make_runner(architecture: str, batch: int, settings: dict[str, Any]) -> Runn
         model_config, device = Architecture.read(Path(folder, "config.json")), torch.device(DEVICE)
     softmax = Softmax(1.0, range(model_config.vocab_size), model_config.vocab_size, device)
     config, dtype = RolloutConfig(**settings), torch.bfloat16 if DEVICE == "cuda" else torch.float32
-    cache = KVCache(model_config, batch * (KEYS + MAX_STEPS), dtype, device)
+    cache = KVCache(model_config, batch * (KEYS + MAX_STEPS), batch, dtype, device)
     for keys, values in cache.layers:
         keys.normal_(), values.normal_()
     model = InferenceModel(model_config, dtype, device, config.weights == "int8")
@@ -50,7 +50,7 @@ def make_runner(architecture: str, batch: int, settings: dict[str, Any]) -> Runn
 
 
 def milliseconds(runner: Runner, batch: int) -> float:
-    cursors = [Cursor(0, 0, row * (KEYS + MAX_STEPS), KEYS, KEYS + MAX_STEPS - 1, row) for row in range(batch)]
+    cursors = [Cursor(0, 0, row * (KEYS + MAX_STEPS), KEYS, KEYS + MAX_STEPS - 1, row, row) for row in range(batch)]
     times = []
     for _ in range(REPEATS):
         began = time.perf_counter()

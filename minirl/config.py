@@ -26,7 +26,20 @@ Place = Literal["card", "host"]
 Tenure = Literal["keep", "release"]
 Average = Literal["token", "sequence", "constant"]
 LoraTarget = Literal[
-    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "input_linear", "output_linear"
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+    "input_linear",
+    "output_linear",
+    "in_proj_qkv",
+    "in_proj_z",
+    "in_proj_b",
+    "in_proj_a",
+    "out_proj",
 ]
 _LORA_RATE_FACTOR = 10  # on the default rates, as "LoRA Without Regret" advises (Schulman et al., 2025)
 _ADVANTAGES = ("z_score", "group_mean", "leave_one_out", "whitened_return", "gae", "teacher")
@@ -166,7 +179,7 @@ class LoraConfig:
     alpha: float = setting(32.0, above=0, used_if=_has_lora)
     """An adapter's output is multiplied by alpha / rank."""
     targets: tuple[LoraTarget, ...] = setting(get_args(LoraTarget), used_if=_has_lora)
-    """The linear layers of each block that get an adapter. By default all that it has. The last two are Granite 4's."""
+    """The linear layers of each block that get an adapter. By default all that it has."""
     path: str = setting("", path="model", may_change=_are_both_set)
     """A PEFT adapter to start from, as a folder or hub name. It gives the rank, alpha and targets."""
 

@@ -35,6 +35,7 @@ from minirl.functions.in_process import code_hash
 from minirl.inputs import limit_setting, longest_prompt, read_data, start_functions, with_limit_from_rows
 from minirl.model.adapter import NOTES_FILE, Adapter, AdapterDescription
 from minirl.model.architecture import Architecture
+from minirl.model.delta_rule import slow_scan_warnings
 from minirl.model.description import Description
 from minirl.model.lora_export import how_to_merge
 from minirl.model.sources import Source, find_sources, merged_lines
@@ -352,6 +353,8 @@ def _introduce(job: Job[Data], changed: list[str]) -> None:
     warnings = job.tokenizer.warnings(config.data) + (job.functions.warnings if job.functions else [])
     if not config.run.trial_steps:
         warnings += overlap_warnings(job.train.rows, job.held_out.rows, config.data)
+    if job.plan.attention == "flash" and any(x.state_bytes(1) for x in job.setup.model_configs.values()):
+        warnings += slow_scan_warnings()
     start = f"resuming from step {resumed.step}" if resumed else ""
     if job.branch:
         start = f"branching at step {job.branch.step} from {config.run.resume_from}"

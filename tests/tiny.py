@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from minirl.checkpoint.files import Manifest
@@ -41,6 +41,14 @@ CHANGE_TOLERANCE = {"cpu": 1e-3, "cuda": 0.15}
 QWEN3_MOE = {
     **{"num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 16},
     **{"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "norm_topk_prob": False},
+}
+QWEN3_5 = {
+    **{"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32},
+    **{
+        "head_dim": 32,
+        "rope_parameters": {"rope_theta": 90.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+    },
 }
 REWARDS = """
 def even(completion, completion_ids):
@@ -80,13 +88,26 @@ def write_model(path, family="qwen2", dtype=torch.float32, spread=0.12, head="Ca
         settings = dict(
             text_config=settings, vision_config=vision, mm_tokens_per_image=1, image_token_index=VOCABULARY - 1
         )
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=1, out_hidden_size=64, patch_size=2)
+        tied = settings.get("tie_word_embeddings", False)
+        settings = dict(text_config=settings, vision_config=vision, tie_word_embeddings=tied)
+        head = head.replace("CausalLM", "ImageTextToText")
     config = transformers.AutoConfig.for_model(family, **settings)
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.named_parameters():
-        weight.data.normal_(float("norm" in name and "gemma" not in family), spread, generator=generator)
+        adds_one = "gemma" in family or ("qwen3_5" in family and "linear_attn" not in name)
+        weight.data.normal_(float("norm" in name and not adds_one), spread, generator=generator)
+        if name.endswith("A_log"):  # a state lasts for about 70 tokens. One that faded at once would hide a leak
+            weight.data -= 4
+        if name.endswith("conv1d.weight"):
+            weight.data *= 4
         weight.data.copy_(weight.bfloat16())  # so that every dtype starts from the same values
-    model.to(dtype).save_pretrained(path)
+    model.to(dtype).save_pretrained(path, **{"save_original_format": False} if "qwen3_5" in family else {})
+    if family in ("qwen3_5", "qwen3_5_moe"):  # the hub's also predict further tokens, which transformers leaves out
+        more = {"mtp.norm.weight": torch.ones(64), "mtp.layers.0.mlp.experts.down_proj": torch.ones(2, 3, 4)}
+        save_file(load_file(path / "model.safetensors") | more, path / "model.safetensors", {"format": "pt"})
 
     core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -132,7 +153,9 @@ def load_reference(folder):
 def our_name(name):
     """For a parameter of transformers' or PEFT's."""
     name = name.replace(".default.", ".").replace(".language_model.", ".").replace(".router.", ".gate.")
-    name = name.replace(".shared_mlp.", ".mlp.").replace(".block_sparse_moe.", ".mlp.")
+    name = (
+        name.replace(".shared_mlp.", ".mlp.").replace(".block_sparse_moe.", ".mlp.").replace("linear_attn", "self_attn")
+    )
     return f"{name}.weight" if name.endswith("_proj") else name
 
 

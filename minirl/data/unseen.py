@@ -1,13 +1,18 @@
 """Finds the columns of a row that the model does not see, and refuses those that plainly belong to the prompt."""
 
+import re
 from collections.abc import Iterable
 
 from minirl.data.cells import MessageText, texts_in
 from minirl.data.rows import PROMPT_COLUMNS, PROMPT_PARTS, QUESTIONS, SYSTEMS, Messages, Row, tools_column
 
+_MEDIA_COLUMNS = ("image", "images", "video", "videos")
+_MEDIA_TEXT = re.compile(r"^data:(image|video)/|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov)\b", re.IGNORECASE)
+
 
 def refuse_lost_parts(row: Row, prompt: Messages) -> None:
     """Refuse a row with a column that belongs to the prompt by its name, and has text that the prompt lacks."""
+    _refuse_media(row)
     is_chosen = not row.named.keys().isdisjoint(PROMPT_COLUMNS)  # then any other question has been passed over
     parts = [name for name in (*PROMPT_PARTS, *(() if is_chosen else QUESTIONS)) if row.offers(name)]
     if not parts:
@@ -20,6 +25,16 @@ def refuse_lost_parts(row: Row, prompt: Messages) -> None:
             f"To add it after the question, give --data.columns input={'+'.join(dict.fromkeys([*inputs, *lost]))}. "
             f"If it is not for the model, give --data.columns {' '.join(f'{name}=' for name in lost)} instead."
         )
+
+
+def _refuse_media(row: Row) -> None:
+    """Refuse a row that has a picture. Other text under such a name, as that of a container's image, is a column."""
+    for name in filter(row.offers, _MEDIA_COLUMNS):
+        if not isinstance(value := row.get(name), str) or _MEDIA_TEXT.search(value[:10_000]):
+            raise row.error(
+                f"the row has {_quoted(name)}, but minirl trains on text alone, and the model would not see that. "
+                f"If the text is enough, give --data.columns {name}= to hide it."
+            )
 
 
 def unseen_columns(row: Row, messages: Messages, read: Iterable[str | None]) -> list[str]:

@@ -41,7 +41,7 @@ class Adam:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         def stored(weight: Tensor) -> Stored:
-            if config.state == "float32" or weight.ndim == 1:
+            if config.state == "float32" or weight.ndim != 2:
                 return {name: zeros(torch.float32, *weight.shape) for name in FLOAT_KINDS}
             return {
                 "exp_avg_codes": zeros(torch.int8, *weight.shape),

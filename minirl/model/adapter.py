@@ -45,7 +45,9 @@ _SUPPORTED_VALUES = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
-_TENSOR = re.compile(rf"(model\.layers\.\d+\.\w+\.({'|'.join(get_args(LoraTarget))}))\.lora_[AB]\.weight")
+_TENSOR = re.compile(
+    rf"(model\.layers\.\d+\.\w+(?:\.shared_expert)?\.({'|'.join(get_args(LoraTarget))}))\.lora_[AB]\.weight"
+)
 _HEAD = re.compile(r"(score|v_head)\.(weight|bias)")
 
 

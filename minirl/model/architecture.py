@@ -7,11 +7,11 @@ import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from minirl.model.families import FAMILIES, Family, Norms, QkNorm
 from minirl.model.lora import LoraSpec
-from minirl.model.rope import Rope
+from minirl.model.rope import Rope, rotary_share
 from minirl.routes import RouteFormat
 from minirl.utils.errors import UserError
 from minirl.utils.files import read_json
@@ -21,7 +21,6 @@ Activation = Literal["silu", "gelu_tanh"]
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "attention_dropout": (0,),
-    "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
     "is_causal": (True,),
     "quantization_config": (),
@@ -32,7 +31,7 @@ _CLASSIFIER_HINT = "Any classifier can serve in reward.functions: see configs/se
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """A layer's token mixer, which also says what the layer keeps in the KV cache."""
+    """The usual token mixer, which caches each token's key and value."""
 
     num_heads: int
     num_kv_heads: int
@@ -45,6 +44,8 @@ class AttentionSpec:
     """A token sees this many keys, its own among them. The KV cache still keeps all."""
     query_multiplier: float = 1.0
     """The kernels scale q k by 1 / sqrt(head_dim). Any other scale is this factor on q."""
+    has_gate: bool = False
+    """Whether `q_proj` also gives a gate for each head's output."""
 
     @property
     def q_size(self) -> int:
@@ -55,9 +56,49 @@ class AttentionSpec:
         """The number of elements in a token's keys, and so in its values."""
         return self.num_kv_heads * self.head_dim
 
-    def cache_shapes(self, slots: int) -> list[tuple[int, ...]]:
-        """Return the shapes of the tensors that it caches for this many tokens: the keys, and the values."""
-        return [(slots, self.num_kv_heads, self.head_dim)] * 2
+    @property
+    def projection_sizes(self) -> int:
+        """The outputs of its projections of a token, and the inputs of the one that follows, added up."""
+        return (3 if self.has_gate else 2) * self.q_size + 2 * self.kv_size
+
+    def state_bytes(self, itemsize: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    """The token mixer of `deltanet.py`, which caches a state for each sequence. Its methods are `AttentionSpec`'s."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+    # It has no positions, and nothing for each token.
+    rope: ClassVar[None] = None
+    sliding_window: ClassVar[None] = None
+    q_size: ClassVar[int] = 0
+    kv_size: ClassVar[int] = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def qkv_size(self) -> int:
+        return 2 * self.num_key_heads * self.key_dim + self.value_size
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.num_value_heads, self.key_dim, self.value_dim
+
+    @property
+    def projection_sizes(self) -> int:
+        return self.qkv_size + 2 * self.value_size + 2 * self.num_value_heads
+
+    def state_bytes(self, itemsize: int) -> int:
+        """Return what a sequence takes in the cache: its state in fp32, and its convolution's tail."""
+        return 4 * math.prod(self.state_shape) + itemsize * (self.conv_size - 1) * self.qkv_size
 
 
 @dataclass(frozen=True)
@@ -66,6 +107,8 @@ class ExpertsSpec:
     top_k: int
     normalises: bool
     """Whether the weights of a token's experts are scaled to add up to 1."""
+    shared_size: int = 0
+    """The `intermediate_size` of an expert that every token goes through, under a gate of its own."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +118,7 @@ class LayerSpec:
     """That of the MLP, or of one expert."""
     mlp_bias: bool
     rms_norm_eps: float
-    attention: AttentionSpec
+    mixer: AttentionSpec | DeltaNetSpec
     norms: Norms = "before"
     norm_adds_one: bool = False
     activation: Activation = "silu"
@@ -86,14 +129,15 @@ class LayerSpec:
     @property
     def active_size(self) -> int:
         """The number of the MLP's inner units that a token goes through, in all of its experts."""
-        return self.intermediate_size * (self.experts.top_k if self.experts else 1)
+        if not self.experts:
+            return self.intermediate_size
+        return self.experts.top_k * self.intermediate_size + self.experts.shared_size
 
     @property
     def matrix_elements(self) -> int:
         """The number of weights that multiply each token."""
-        attention = 2 * self.attention.q_size + 2 * self.attention.kv_size
         router = self.experts.count if self.experts else 0
-        return self.hidden_size * (attention + router + 3 * self.active_size)
+        return self.hidden_size * (self.mixer.projection_sizes + router + 3 * self.active_size)
 
 
 @dataclass(frozen=True)
@@ -130,7 +174,11 @@ class Architecture:
     @functools.cached_property
     def kv_elements(self) -> int:
         """The number of elements that a token takes in the KV cache."""
-        return sum(2 * layer.attention.kv_size for layer in self.layers)
+        return sum(2 * layer.mixer.kv_size for layer in self.layers)
+
+    def state_bytes(self, itemsize: int) -> int:
+        """Return what a sequence takes in the cache whatever its length, which is nothing for attention."""
+        return sum(layer.mixer.state_bytes(itemsize) for layer in self.layers)
 
     @functools.cached_property
     def route_format(self) -> RouteFormat | None:
@@ -150,7 +198,7 @@ class Architecture:
     @functools.cached_property
     def _multiplications(self) -> tuple[int, int]:
         per_token = sum(layer.matrix_elements for layer in self.layers)
-        per_key = sum(2 * layer.attention.q_size for layer in self.layers)
+        per_key = sum(2 * layer.mixer.q_size for layer in self.layers)
         return per_token, per_key
 
     @staticmethod
@@ -209,13 +257,13 @@ def _text_config(config: dict[str, Any]) -> dict[str, Any]:
 def _layer_spec(config: dict[str, Any], family: Family, number: int) -> LayerSpec:
     if (activation := config.get(family.activation_key) or "silu") not in _ACTIVATIONS:
         raise ValueError(f"{family.activation_key} = {activation!r} is not supported")
-    experts = _experts_spec(config) if family.has_experts and family.has_experts(config, number) else None
+    experts = _experts_spec(config, family) if family.has_experts and family.has_experts(config, number) else None
     return LayerSpec(
         hidden_size=_size(config, "hidden_size"),
         intermediate_size=_size(config, family.expert_size_key if experts else family.intermediate_key),
         mlp_bias=bool(config.get("mlp_bias")),
         rms_norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        attention=_attention_spec(config, family, number),
+        mixer=_deltanet_spec(config) if family.is_linear(config, number) else _attention_spec(config, family, number),
         norms=family.norms,
         norm_adds_one=family.norm_adds_one,
         activation=_ACTIVATIONS[activation],
@@ -225,14 +273,23 @@ def _layer_spec(config: dict[str, Any], family: Family, number: int) -> LayerSpe
     )
 
 
-def _experts_spec(config: dict[str, Any]) -> ExpertsSpec:
+def _experts_spec(config: dict[str, Any], family: Family) -> ExpertsSpec:
     key = "num_local_experts" if "num_local_experts" in config else "num_experts"  # transformers 5 writes the first
     count, top_k = _size(config, key), _size(config, "num_experts_per_tok")
     if count > MAX_EXPERTS:
         raise ValueError(f"{key} is {count:,}, and the limit is {MAX_EXPERTS:,} experts")
     if top_k > count:
         raise ValueError(f"num_experts_per_tok is {top_k}, but {key} is only {count}")
-    return ExpertsSpec(count, top_k, normalises=bool(config.get("norm_topk_prob")))
+    shared_size = _size(config, family.shared_expert_key) if family.shared_expert_key else 0
+    return ExpertsSpec(count, top_k, bool(config.get("norm_topk_prob")), shared_size)
+
+
+def _deltanet_spec(config: dict[str, Any]) -> DeltaNetSpec:
+    keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
+    spec = DeltaNetSpec(*(_size(config, f"linear_{key}") for key in keys))
+    if spec.num_value_heads % spec.num_key_heads:
+        raise ValueError("linear_num_key_heads must divide linear_num_value_heads")
+    return spec
 
 
 def _attention_spec(config: dict[str, Any], family: Family, number: int) -> AttentionSpec:
@@ -242,17 +299,21 @@ def _attention_spec(config: dict[str, Any], family: Family, number: int) -> Atte
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     head_dim = _size(config, "head_dim", _size(config, "hidden_size") // num_heads)
     rope_keys, scale = family.rope_keys(config, number), family.attention_scale
+    share = rotary_share(rope_keys or {})
+    if share != 1 and not (family.gated_attention and 0 < share < 1 and int(head_dim * share) % 2 == 0):
+        raise ValueError(f"partial_rotary_factor = {share!r} is not supported")
     has_window = family.slides(config, number) and config["sliding_window"] is not None
     return AttentionSpec(
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
         head_dim=head_dim,
-        rope=Rope.from_config(rope_keys, head_dim) if rope_keys else Rope.none(head_dim),
+        rope=Rope.from_config(rope_keys, int(head_dim * share)) if rope_keys else Rope.none(head_dim),
         qkv_bias=family.qkv_bias or bool(config.get("attention_bias")),
         output_bias=bool(config.get("attention_bias")),
         qk_norm=family.qk_norm,
         sliding_window=_size(config, "sliding_window") if has_window else None,
         query_multiplier=_factor(scale(config)) * math.sqrt(head_dim) if scale else 1.0,
+        has_gate=family.gated_attention,
     )
 
 

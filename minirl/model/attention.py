@@ -8,6 +8,7 @@ of them, and autograd sums the prefix's gradient.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from minirl.utils.private_torch import flash_attention
 Attention = Callable[..., Tensor]  # q [T, H, d], k and v [T, G, d], and maybe a `window` -> [T, H, d]
 
 
-def within(window: int | None, attention: Attention) -> Attention:
+def within(window: int | None, attention: Any) -> Any:
     """Return the attention in which a token sees only the last `window` keys, its own among them."""
     return functools.partial(attention, window=window) if window else attention
 

@@ -14,7 +14,7 @@ from minirl.model.families import Family
 from minirl.model.weight_files import JoinedTensor, StoredTensor
 from minirl.utils.errors import UserError
 
-_JOINED = re.compile(r"(.*\.mlp)\.experts\.(gate_up|down)_proj\.weight")
+_JOINED = re.compile(r"(model\..*\.mlp)\.experts\.(gate_up|down)_proj\.weight")
 
 
 def joined(tensors: Mapping[str, StoredTensor], model_config: Architecture) -> dict[str, StoredTensor]:

@@ -15,16 +15,32 @@ from minirl.routes import follow
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, layer: LayerSpec) -> None:
+    def __init__(self, layer: LayerSpec, shared_expert: nn.Module | None) -> None:
         super().__init__()
         assert layer.experts
         self.gate = Router(layer.hidden_size, layer.experts.count, layer.experts.top_k, layer.experts.normalises)
         self.experts = Experts(layer, layer.experts.count)
+        self.shared_expert = shared_expert
+        self.shared_expert_gate = _Gate(layer.hidden_size) if shared_expert else None
 
     def forward(self, x: Tensor, given: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the output [T, D], and the router's own choice [T, top_k]. Any `given` experts are used instead."""
         experts, weights, chosen = self.gate(x, given)
-        return self.experts(x, assign(experts, len(self.gate.weight)), weights), chosen
+        output = self.experts(x, assign(experts, len(self.gate.weight)), weights)
+        if self.shared_expert and self.shared_expert_gate:
+            output = output + self.shared_expert_gate(x) * self.shared_expert(x)
+        return output, chosen
+
+
+class _Gate(nn.Module):
+    """This gives each token a number between 0 and 1. As a router is, it is neither adapted nor quantised."""
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, hidden_size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x @ self.weight.T).sigmoid()
 
 
 class Router(nn.Module):

@@ -15,7 +15,7 @@ Config = dict[str, Any]  # a config.json, over its family's defaults
 Renames = tuple[tuple[str, str], ...]  # each pattern in turn is replaced in a weight's name
 QkNorm = Literal["head", "projection"]
 Norms = Literal["before", "after", "both"]
-UNTRAINED = re.compile(r"(vision_tower|multi_modal_projector)\.")  # these weights are only passed on to an export
+UNTRAINED = re.compile(r"(vision_tower|multi_modal_projector|visual|mtp)\.")  # these are only passed on to an export
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Family:
     qkv_bias: bool = False
     qk_norm: QkNorm | None = None
     """Whether q and k are normed, each head for itself or over the whole projection."""
+    gated_attention: bool = False
+    """Whether attention's output has a gate. Its RoPE may then turn only a part of each head."""
+    is_linear: Callable[[Config, int], bool] = lambda config, layer: False
+    """Whether a layer has gated DeltaNet in place of attention."""
     norms: Norms = "before"
     """Whether a norm comes before attention and the MLP, after them, or both."""
     norm_adds_one: bool = False
@@ -40,6 +44,7 @@ class Family:
     has_experts: Callable[[Config, int], bool] | None = None
     """Whether a layer's MLP is a mixture of experts, if any can be."""
     expert_size_key: str = "intermediate_size"
+    shared_expert_key: str = ""
     stacks_experts: bool = False
     """Whether its files have one tensor for all experts, and not one for each."""
     attention_scale: Callable[[Config], float] | None = None
@@ -102,6 +107,21 @@ def _qwen_has_experts(config: Config, layer: int) -> bool:
     return layer not in (config.get("mlp_only_layers") or ()) and (layer + 1) % config["decoder_sparse_step"] == 0
 
 
+def _qwen3_5_is_linear(config: Config, layer: int) -> bool:
+    if not config.get("layer_types"):
+        return (layer + 1) % config["full_attention_interval"] != 0
+    if (layer_type := of_layer(config, "layer_types", layer)) not in ("full_attention", "linear_attention"):
+        raise ValueError(f"layer_types has {layer_type!r}, which is not supported")
+    return layer_type == "linear_attention"
+
+
+def _wrapped_qwen3_5(text: Family, class_prefix: str) -> Family:
+    """Return the family of this text model inside its multimodal wrapper."""
+    inside = (r"^model\.", "model.language_model."), (r"^visual\.", "model.visual.")
+    stored_names, module_names = text.stored_names + inside, text.module_names + inside
+    return replace(text, class_prefix=class_prefix, stored_names=stored_names, module_names=module_names)
+
+
 def _granite_4_rope(config: Config, layer: int) -> Config | None:
     layer_type = of_layer(config, "layer_types", layer) if config.get("layer_types") else "mamba"
     if layer_type not in ("attention", "full_attention"):
@@ -149,6 +169,36 @@ _GEMMA3 = Family(
     slides=_slides_but_for_every_nth,
     rope_keys=_rope_by_layer_type("rope_local_base_freq"),
 )
+_LINEAR_ATTN = (r"\.self_attn\.(?=in_proj_|out_proj|conv1d|A_log|dt_bias|norm\.)", ".linear_attn.")
+_QWEN3_5 = Family(
+    "Qwen3_5Text",
+    defaults={
+        **{"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25, "max_position_embeddings": 32768},
+        **{"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4},
+        **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "full_attention_interval": 4},
+    },
+    fixed={"mlp_bias": False},
+    supported={"attn_output_gate": (True,), "hidden_act": ("silu",)},
+    qk_norm="head",
+    gated_attention=True,
+    is_linear=_qwen3_5_is_linear,
+    norm_adds_one=True,
+    stored_names=(_LINEAR_ATTN,),
+    module_names=(_LINEAR_ATTN,),
+)
+_QWEN3_5_MOE = replace(
+    _QWEN3_5,
+    class_prefix="Qwen3_5MoeText",
+    defaults=_QWEN3_5.defaults
+    | {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    fixed=_QWEN3_5.fixed | {"norm_topk_prob": True},
+    has_experts=lambda config, layer: True,
+    expert_size_key="moe_intermediate_size",
+    shared_expert_key="shared_expert_intermediate_size",
+    stacks_experts=True,
+    stored_names=(_LINEAR_ATTN, (r"^(model\..*\.experts\.\w+_proj)\.weight", r"\1")),
+)
 FAMILIES = {
     "llama": Family("Llama", defaults={"max_position_embeddings": 2048}),
     "mistral": Family(
@@ -175,6 +225,10 @@ FAMILIES = {
         expert_size_key="moe_intermediate_size",
         slides=lambda config, layer: bool(config.get("use_sliding_window")),
     ),
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5": _wrapped_qwen3_5(_QWEN3_5, "Qwen3_5"),
+    "qwen3_5_moe_text": _QWEN3_5_MOE,
+    "qwen3_5_moe": _wrapped_qwen3_5(_QWEN3_5_MOE, "Qwen3_5Moe"),
     "smollm3": Family(
         "SmolLM3",
         defaults={
@@ -239,7 +293,8 @@ OUR_NAMES: Renames = (
     (r"\.block_sparse_moe\.input_linear\.", ".mlp.experts.gate_up_proj."),
     (r"\.block_sparse_moe\.output_linear\.", ".mlp.experts.down_proj."),
     (r"\.(shared_mlp|block_sparse_moe)\.", ".mlp."),
-    (r"(\.experts\.\w+_proj)$", r"\1.weight"),  # as transformers holds them in memory
+    (r"^(model\..*\.experts\.\w+_proj)$", r"\1.weight"),
+    (r"\.linear_attn\.", ".self_attn."),
     (r"^v_head\.summary\.", "v_head."),
 )
 

@@ -34,28 +34,29 @@ class _FusedAttention(nn.Module):
     def __init__(self, layer: DecoderLayer | PostNormLayer | ExpertsLayer, int8: bool) -> None:
         super().__init__()
         self.input_layernorm = layer.input_layernorm
-        self.self_attn = layer.self_attn
+        self.self_attn: Any = layer.self_attn
         self.post_attention_layernorm = layer.post_attention_layernorm
         self.mlp: Any = layer.mlp
         self._multiplier = 1.0 if isinstance(layer, PostNormLayer) else layer.residual_multiplier
         self._int8 = int8
-        self._qkv_proj = self._fused(self.self_attn.q_proj, self.self_attn.k_proj, self.self_attn.v_proj)
-        self._o_proj = self._fused(self.self_attn.o_proj)
+        self._qkv_proj, self._o_proj = self._fused(self.self_attn)
 
-    def _fused(self, *linears: nn.Linear) -> "_Projection":
+    def _fused(self, module: nn.Module) -> "tuple[_Projection, _Projection]":
+        """Return a module's projections of its input as one, and then its last linear layer, which gives its output."""
+        *first, last = (child for child in module.children() if isinstance(child, nn.Linear))
         device = self.post_attention_layernorm.weight.device
-        return _Projection(linears, Int8Matrix(linears, device) if self._int8 else Matrix(linears))
+        matrices = (Int8Matrix(linears, device) if self._int8 else Matrix(linears) for linears in (first, [last]))
+        return _Projection(first, next(matrices)), _Projection([last], next(matrices))
 
     def _add_attention(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        q, k, v = self._qkv_proj(self.input_layernorm(x))
-        return self._o_proj.add_to(x, self.self_attn.attend(q, k, v, rotation, attention), self._multiplier)
+        projections = self._qkv_proj(self.input_layernorm(x))
+        return self._o_proj.add_to(x, self.self_attn.attend(*projections, rotation, attention), self._multiplier)
 
 
 class FusedLayer(_FusedAttention):
     def __init__(self, layer: DecoderLayer | PostNormLayer, int8: bool) -> None:
         super().__init__(layer, int8)
-        *gate_up, down = (module for module in self.mlp.children() if isinstance(module, nn.Linear))
-        self._gate_up_proj, self._down_proj = self._fused(*gate_up), self._fused(down)
+        self._gate_up_proj, self._down_proj = self._fused(self.mlp)
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         x = self._add_attention(x, rotation, attention)
@@ -82,6 +83,8 @@ class FusedPostNormLayer(FusedLayer):
 class FusedExpertsLayer(_FusedAttention):
     def __init__(self, layer: ExpertsLayer, int8: bool) -> None:
         super().__init__(layer, int8)
+        if shared := layer.mlp.shared_expert:
+            layer.mlp.shared_expert = _FusedMLP(shared, *self._fused(shared))
         for name in ("gate_up_proj", "down_proj") if int8 else ():
             linear, device = getattr(layer.mlp.experts, name), layer.mlp.gate.weight.device
             setattr(layer.mlp.experts, name, _Int8ExpertLinear(Int8Matrix([linear], device)))
@@ -92,6 +95,20 @@ class FusedExpertsLayer(_FusedAttention):
         x = self._add_attention(x, rotation, attention)
         output, chosen = self.mlp(self.post_attention_layernorm(x), given)
         return x + times(output, self._multiplier), chosen
+
+
+class _FusedMLP(nn.Module):
+    def __init__(self, mlp: nn.Module, gate_up: "_Projection", down: "_Projection") -> None:
+        super().__init__()
+        for name, child in mlp.named_children():
+            self.add_module(name, child)
+        self.act_fn: nn.Module
+        self._gate_up, self._down = gate_up, down
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self._gate_up(x)
+        [output] = self._down(self.act_fn(gate) * up)
+        return output
 
 
 class _Int8ExpertLinear(nn.Module):

@@ -40,8 +40,6 @@ class Rope:
     def from_config(cls, config: dict[str, Any], head_dim: int) -> "Rope":
         """Read `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
         given = _parameters(config)
-        if given.get("partial_rotary_factor", 1) != 1:
-            raise ValueError("partial_rotary_factor is not supported")
         if _is_by_layer_type(given):
             raise ValueError("rope_parameters for each kind of layer are not supported")
         theta = _theta(config)
@@ -75,6 +73,11 @@ class Rope:
         for table in (cos, sin):  # a compiled kernel that has to divide by an unknown head_dim is eight times slower
             mark_static(table, 2)
         return cos, sin
+
+
+def rotary_share(config: dict[str, Any]) -> float:
+    """Return the share of a head's channels that RoPE turns. They are the first."""
+    return _parameters(config).get("partial_rotary_factor", config.get("partial_rotary_factor") or 1)
 
 
 def older_rope_keys(config: dict[str, Any]) -> dict[str, Any]:
@@ -123,6 +126,12 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation
     first, second = x.chunk(2, dim=-1)
     return (x * cos + torch.cat([second, first], dim=-1) * sin).to(x.dtype)
+
+
+def rotate_first(x: Tensor, rotation: Rotation) -> Tensor:
+    """Turn as many of the first channels as the rotation has, and leave the others."""
+    turned = rotation[0].shape[-1]
+    return torch.cat([rotate(x[..., :turned], rotation), x[..., turned:]], dim=-1)
 
 
 @functools.cache

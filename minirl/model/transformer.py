@@ -5,29 +5,32 @@ LoRA and fusing are applied from outside. Parameters keep Hugging Face's names, 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from minirl.model.architecture import Architecture, LayerSpec
+from minirl.model.architecture import Architecture, AttentionSpec, DeltaNetSpec, LayerSpec
 from minirl.model.attention import Attention, within
+from minirl.model.deltanet import GatedDeltaNet
 from minirl.model.experts import MixtureOfExperts
 from minirl.model.head import Softmax, token_logprobs
 from minirl.model.lora import add_adapters, is_adapter
-from minirl.model.rope import Rotation, rotate
+from minirl.model.mixing import Mixing
+from minirl.model.rope import Rotation, rotate, rotate_first
 from minirl.model.variants import OneMatrixMLP, activation, norm, qk_norm, times
 from minirl.routes import Routing
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, layer: LayerSpec) -> None:
+    def __init__(self, layer: LayerSpec, spec: AttentionSpec) -> None:
         super().__init__()
-        spec = layer.attention
         self.q_proj = nn.Linear(layer.hidden_size, spec.q_size, bias=spec.qkv_bias)
         self.k_proj = nn.Linear(layer.hidden_size, spec.kv_size, bias=spec.qkv_bias)
         self.v_proj = nn.Linear(layer.hidden_size, spec.kv_size, bias=spec.qkv_bias)
         self.o_proj = nn.Linear(spec.q_size, layer.hidden_size, bias=spec.output_bias)
-        self.q_norm, self.k_norm = qk_norm(layer, spec.q_size), qk_norm(layer, spec.kv_size)
+        self.q_norm, self.k_norm = qk_norm(layer, spec, spec.q_size), qk_norm(layer, spec, spec.kv_size)
         self.query_multiplier = spec.query_multiplier
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
@@ -40,6 +43,27 @@ class SelfAttention(nn.Module):
         q = rotate(times(self.q_norm(q), self.query_multiplier), rotation)
         k = rotate(self.k_norm(k), rotation)
         return attention(q, k, v).flatten(1)
+
+
+class GatedAttention(SelfAttention):
+    """This is Qwen3.5's. `q_proj` gives each head a query and then a gate, and RoPE turns only the first channels."""
+
+    def __init__(self, layer: LayerSpec, spec: AttentionSpec) -> None:
+        super().__init__(layer, spec)
+        self.q_proj = nn.Linear(layer.hidden_size, 2 * spec.q_size, bias=spec.qkv_bias)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        head_dim = cast(nn.RMSNorm, self.q_norm).weight.shape[0]
+        q, gate = q.unflatten(-1, (-1, 2 * head_dim)).chunk(2, dim=-1)
+        k, v = (x.unflatten(-1, (-1, head_dim)) for x in (k, v))
+        q, k = rotate_first(self.q_norm(q), rotation), rotate_first(self.k_norm(k), rotation)
+        return (attention(q, k, v) * gate.sigmoid()).flatten(1)
+
+
+def _token_mixer(layer: LayerSpec) -> SelfAttention | GatedDeltaNet:
+    if isinstance(layer.mixer, DeltaNetSpec):
+        return GatedDeltaNet(layer, layer.mixer)
+    return (GatedAttention if layer.mixer.has_gate else SelfAttention)(layer, layer.mixer)
 
 
 class MLP(nn.Module):
@@ -61,7 +85,7 @@ class DecoderLayer(nn.Module):
     def __init__(self, layer: LayerSpec) -> None:
         super().__init__()
         self.input_layernorm = norm(layer, layer.hidden_size)
-        self.self_attn = SelfAttention(layer)
+        self.self_attn = _token_mixer(layer)
         self.post_attention_layernorm = norm(layer, layer.hidden_size)
         self.mlp = OneMatrixMLP(layer) if layer.fused_mlp else MLP(layer)
         self.residual_multiplier = layer.residual_multiplier
@@ -78,7 +102,7 @@ class PostNormLayer(nn.Module):
         super().__init__()
         norms_inputs = layer.norms == "both"
         self.input_layernorm = norm(layer, layer.hidden_size) if norms_inputs else nn.Identity()
-        self.self_attn = SelfAttention(layer)
+        self.self_attn = _token_mixer(layer)
         self.post_attention_layernorm = norm(layer, layer.hidden_size)
         self.pre_feedforward_layernorm = norm(layer, layer.hidden_size) if norms_inputs else nn.Identity()
         self.mlp = MLP(layer)
@@ -95,9 +119,10 @@ class ExpertsLayer(nn.Module):
     def __init__(self, layer: LayerSpec) -> None:
         super().__init__()
         self.input_layernorm = norm(layer, layer.hidden_size)
-        self.self_attn = SelfAttention(layer)
+        self.self_attn = _token_mixer(layer)
         self.post_attention_layernorm = norm(layer, layer.hidden_size)
-        self.mlp = MixtureOfExperts(layer)
+        shared_size = layer.experts.shared_size if layer.experts else 0
+        self.mlp = MixtureOfExperts(layer, MLP(replace(layer, intermediate_size=shared_size)) if shared_size else None)
         self.residual_multiplier = layer.residual_multiplier
 
     def forward(
@@ -126,16 +151,16 @@ class Decoder(nn.Module):
         self,
         tokens: Tensor,
         positions: Tensor,
-        attention: Attention | Sequence[Attention],
+        attention: Attention | Sequence[Mixing],
         routing: Routing | None = None,
     ) -> Tensor:
         """Return hidden states [T, D] for tokens [T] at positions [T]. Layers share an attention or have one each."""
         attentions = attention if isinstance(attention, Sequence) else [attention] * len(self.layers)
         specs, routing = self.model_config.layers, routing or Routing()
-        rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(spec.attention.rope for spec in specs)}
+        rotations = {rope: rope and rope.rotation(positions) for rope in dict.fromkeys(x.mixer.rope for x in specs)}
         x = times(self.embed_tokens(tokens), self.model_config.embedding_multiplier)
         for layer, spec, attend in zip(self.layers, specs, attentions, strict=True):
-            inputs = x, rotations[spec.attention.rope], within(spec.attention.sliding_window, attend)
+            inputs = x, rotations[spec.mixer.rope], within(spec.mixer.sliding_window, attend)
             x = routing.run(layer, *inputs) if spec.experts else layer(*inputs)
         return self.norm(x)
 
@@ -162,7 +187,7 @@ class LanguageModel(nn.Module):
         self,
         tokens: Tensor,
         positions: Tensor,
-        attention: Attention,
+        attention: Attention | Sequence[Mixing],
         index: Tensor,
         targets: Tensor,
         softmax: Softmax,
@@ -181,7 +206,9 @@ class ScalarModel(nn.Module):
         self.model = Decoder(model_config)
         self.score = nn.Linear(model_config.hidden_size, 1, bias=model_config.score_bias)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, index: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attention: Attention | Sequence[Mixing], index: Tensor
+    ) -> tuple[Tensor, ...]:
         """Return the numbers [N] of the tokens at index [N], in fp32."""
         hidden = self.model(tokens, positions, attention)
         numbers = hidden.index_select(0, index).float() @ self.score.weight[0].float()

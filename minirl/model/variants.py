@@ -4,18 +4,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minirl.model.architecture import LayerSpec
+from minirl.model.architecture import AttentionSpec, LayerSpec
 
 
 def norm(layer: LayerSpec, size: int) -> nn.RMSNorm:
     return (_OnePlusRMSNorm if layer.norm_adds_one else nn.RMSNorm)(size, layer.rms_norm_eps)
 
 
-def qk_norm(layer: LayerSpec, projection_size: int) -> nn.Module:
+def qk_norm(layer: LayerSpec, spec: AttentionSpec, projection_size: int) -> nn.Module:
     """Return the norm for q or k [T, H, d]."""
-    if layer.attention.qk_norm == "projection":
+    if spec.qk_norm == "projection":
         return _ProjectionRMSNorm(projection_size, layer.rms_norm_eps)
-    return norm(layer, layer.attention.head_dim) if layer.attention.qk_norm else nn.Identity()
+    return norm(layer, spec.head_dim) if spec.qk_norm else nn.Identity()
 
 
 def activation(layer: LayerSpec) -> nn.Module:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from minirl.algorithms import UPDATE_PHASES, Role
 from minirl.engine.adam import CHUNK_ELEMENTS
 from minirl.engine.packing import KEYS_PER_TOKEN
-from minirl.model.architecture import Architecture, LayerSpec
+from minirl.model.architecture import Architecture, AttentionSpec, DeltaNetSpec, LayerSpec
+from minirl.model.delta_rule import CHUNK
 from minirl.model.folder import FILE_BYTES
 from minirl.model.head import chunk_tokens
 from minirl.model.int8 import CHUNK_ELEMENTS as INT8_CHUNK_ELEMENTS
@@ -20,7 +21,7 @@ from minirl.utils.memory import GIB
 
 ITEMS = (
     *("base", "weights", "gradients", "optimizer", "reference", "critic", "reward_model", "teacher"),
-    *("sampler", "kv_pool", "activations", "buffers", "slack"),
+    *("sampler", "kv_pool", "states", "activations", "buffers", "slack"),
 )
 _SLACK_SHARE, _SLACK_BYTES = 0.02, 0.2 * GIB  # for gaps between tensors, small ones, and cuBLAS
 _GAPS = 2.5  # in tensors of the KV cache. `long-7b` lost 1.3 beyond the usual slack
@@ -107,6 +108,10 @@ def _pair_outputs(layer: LayerSpec) -> int:
     return layer.experts.top_k * layer.hidden_size if layer.experts else 0
 
 
+def _largest_state(model_config: Architecture) -> int:
+    return max(layer.mixer.state_bytes(4) for layer in model_config.distinct_layers)
+
+
 class _Memory:
     """Each method returns the bytes that one part of a run takes. A factor of 4 is fp32's size."""
 
@@ -149,7 +154,11 @@ class _Memory:
             weights -= sizes.whole_base * self._itemsize
         if self._policy.lora:  # with the zeros beside the fused adapters' diagonal
             weights += sizes.trainable.total * self._itemsize
-        return {"sampler": weights, "kv_pool": self._plan.kv_pool_tokens * self._policy.kv_elements * self._itemsize}
+        return {
+            "sampler": weights,
+            "kv_pool": self._plan.kv_pool_tokens * self._policy.kv_elements * self._itemsize,
+            "states": (self._plan.decode_batch + 1) * self._policy.state_bytes(self._itemsize),
+        }
 
     def decoding(self) -> float:
         setup, vocab_size = self._setup, self._policy.vocab_size
@@ -157,11 +166,12 @@ class _Memory:
         top_k = 24 * min(setup.config.rollout.top_k * TILE, vocab_size)
         gathered_keys = 0 if self._compiled else setup.longest_sampled
         layer_elements = max(
-            4 * layer.active_size + _pair_outputs(layer) + gathered_keys * 2 * layer.attention.kv_size
+            4 * layer.active_size + _pair_outputs(layer) + gathered_keys * 2 * layer.mixer.kv_size
             for layer in self._policy.distinct_layers
         )
         widening = self._int8_chunk() if not self._compiled else 0  # the plain product does so in fp32
-        return self._plan.decode_batch * (logits + top_k + layer_elements * self._itemsize) + widening
+        states = 0 if self._compiled else 4 * _largest_state(self._policy)  # the plain step makes copies
+        return self._plan.decode_batch * (logits + top_k + states + layer_elements * self._itemsize) + widening
 
     def rollout(self) -> Bytes:
         """Count the largest of a prefill, a move within the KV cache, the sampler's refresh, and fusing a layer."""
@@ -171,11 +181,12 @@ class _Memory:
         gathered_keys = min(tokens * group_size, plan.decode_batch * longest)
         prefill = max(
             tokens * (4 * (layer.hidden_size + layer.active_size) + _pair_outputs(layer))
-            + gathered_keys * 2 * layer.attention.kv_size
+            + gathered_keys * 2 * layer.mixer.kv_size
             for layer in self._policy.distinct_layers
         )
+        in_a_layer = prefill * self._itemsize + self._lora_sums(self._policy, tokens)
         peaks: list[Bytes] = [
-            {"activations": prefill * self._itemsize + self._lora_sums(self._policy, tokens)},
+            {"activations": max(in_a_layer, self._scan(self._policy, tokens, plan.decode_batch))},
             {"buffers": self._cache_tensor() + 16 * plan.kv_pool_tokens},
             {"buffers": (2 * sizes.root + 3 * sizes.largest_layer) * self._itemsize + self._int8_chunk()},
             {"buffers": max(layer.matrix_elements for layer in self._policy.distinct_layers) * self._itemsize},
@@ -196,6 +207,7 @@ class _Memory:
         hidden = tokens * model_config.hidden_size * self._itemsize
         in_a_layer = 4 * hidden + (2 if self._compiled else 4) * self._mlp_tensor(model_config, tokens)
         in_a_layer += self._lora_sums(model_config, tokens) + self._pair_tensor(model_config, tokens)
+        in_a_layer = max(in_a_layer, self._scan(model_config, tokens, self._sequences(tokens)))
         in_the_head = 3 * hidden + self._logits(model_config, tokens) * (4 if self._compiled else 16)
         gathering_the_root = self._setup.sizes[role].sharded.root * self._itemsize
         is_offloaded = role in self._setup.frozen_models and plan.frozen_models == "host"
@@ -221,6 +233,7 @@ class _Memory:
         logits = self._logits(model_config, tokens) * (4 + itemsize if self._compiled else 24)
         in_a_layer = 2 * self._mlp_tensor(model_config, tokens) + self._lora_sums(model_config, tokens)
         in_a_layer += self._pair_tensor(model_config, tokens)
+        in_a_layer = max(in_a_layer, 2 * self._scan(model_config, tokens, self._sequences(tokens)))
         peaks: list[Bytes] = [
             {
                 "activations": inputs + kept + 3 * hidden,
@@ -289,7 +302,7 @@ class _Memory:
 
     def _cache_tensor(self) -> float:
         """Count the KV cache's largest tensor."""
-        kv_size = max(layer.attention.kv_size for layer in self._policy.distinct_layers)
+        kv_size = max(layer.mixer.kv_size for layer in self._policy.distinct_layers)
         return self._plan.kv_pool_tokens * kv_size * self._itemsize
 
     def _mlp_tensor(self, model_config: Architecture, tokens: int) -> float:
@@ -297,6 +310,22 @@ class _Memory:
 
     def _pair_tensor(self, model_config: Architecture, tokens: int) -> float:
         return tokens * max(map(_pair_outputs, model_config.distinct_layers)) * self._itemsize
+
+    def _scan(self, model_config: Architecture, tokens: int, sequences: int) -> float:
+        """Count what a DeltaNet layer holds in its delta rule. A backward pass holds about twice that."""
+        sizes = [0.0]
+        for mixer in (x.mixer for x in model_config.distinct_layers if isinstance(x.mixer, DeltaNetSpec)):
+            state = mixer.state_bytes(self._itemsize)
+            projections = tokens * (2 * mixer.projection_sizes * self._itemsize + 4 * mixer.qkv_size)
+            # The plain form holds some 14 tensors like v in fp32, and pads each sequence to whole chunks.
+            in_chunks = (tokens + sequences * CHUNK / 2) * (14 * 4 * mixer.value_size + 2 * state / CHUNK)
+            sizes.append(projections + in_chunks + 3 * sequences * state)
+        return max(sizes)
+
+    def _sequences(self, tokens: int) -> int:
+        """Return the most sequences in a micro-batch. Short ones each take a state as large as a long one's."""
+        setup = self._setup
+        return min(setup.episodes, tokens) if setup.samples else math.ceil(tokens / (setup.median_row or setup.longest))
 
     def _lora_sums(self, model_config: Architecture, tokens: int) -> float:
         """Count the gate's and the up projection's products in fp32, which wait for their adapters' to be added."""
@@ -310,23 +339,32 @@ class _Memory:
 
     def _saved_elements(self, layer: LayerSpec) -> int:
         """Return the number of elements that a layer saves for the backward pass, for each token."""
-        setup, attention = self._setup, layer.attention
-        shares_prompts = setup.samples or setup.config.method.rows == "pairs"
-        keys_per_token = min(KEYS_PER_TOKEN, setup.config.rollout.group_size) if shares_prompts else 1
-        elements = 4 * layer.hidden_size + 2 * attention.q_size + 3 * layer.active_size
+        elements = 4 * layer.hidden_size + 3 * layer.active_size
         if lora := self._policy.lora:
             elements += lora.rank * len(lora.targets)
         if layer.norms == "both":
             elements += 2 * layer.hidden_size
+        if not self._compiled:  # the portable path also saves silu's output, and an expert's product before its weight
+            elements += layer.active_size * (2 if layer.experts else 1)
+        if isinstance(layer.mixer, AttentionSpec):
+            return elements + self._saved_by_attention(layer.mixer)
+        # DeltaNet saves q, k and v before and after the convolution, its output, and that with its gate. In fp32 it
+        # saves the convolution's sum, and on the portable path also each term of that, and each step after it.
+        in_fp32 = layer.mixer.qkv_size * (1 if self._compiled else layer.mixer.conv_size + 3) * 4 // self._itemsize
+        return elements + 2 * layer.mixer.qkv_size + 3 * layer.mixer.value_size + in_fp32
+
+    def _saved_by_attention(self, attention: AttentionSpec) -> int:
+        setup = self._setup
+        shares_prompts = setup.samples or setup.config.method.rows == "pairs"
+        keys_per_token = min(KEYS_PER_TOKEN, setup.config.rollout.group_size) if shares_prompts else 1
+        elements = (4 if attention.has_gate else 2) * attention.q_size
         if attention.qk_norm:
             elements += attention.q_size + attention.kv_size
         if self._compiled:
             return elements + keys_per_token * 2 * attention.kv_size
-        # The portable path also saves silu's output, a key and a value for every head, and the mask.
+        # The portable path also saves a key and a value for every head, and the mask.
         mask = setup.longest if shares_prompts or attention.sliding_window else 0
-        if layer.experts:  # and the product before it is weighted
-            elements += layer.active_size
-        return elements + layer.active_size + keys_per_token * 2 * attention.q_size + mask
+        return elements + keys_per_token * 2 * attention.q_size + mask
 
     def _logits(self, model_config: Architecture, tokens: int) -> int:
         """Return the number of logits in one chunk of the head."""

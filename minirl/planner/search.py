@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from minirl.config import Dtype, EvalConfig, Kernels, Tenure
+from minirl.model.architecture import AttentionSpec
 from minirl.planner.footprint import evaluation_bytes, footprint, sampling_peak
 from minirl.planner.plan import ENOUGH_TOKENS, Plan, Setup
 from minirl.planner.timing import step_seconds
@@ -190,7 +191,8 @@ def _dtype_and_attention(setup: Setup) -> tuple[Dtype, Kernels]:
         dtype = system.dtype
     elif machine.device == "cpu":
         dtype = "float32"
-    head_dims = {layer.attention.head_dim for model in setup.model_configs.values() for layer in model.distinct_layers}
+    mixers = {layer.mixer for model in setup.model_configs.values() for layer in model.distinct_layers}
+    head_dims = {mixer.head_dim for mixer in mixers if isinstance(mixer, AttentionSpec)}
     heads_suit_flash = all(head_dim % 8 == 0 and head_dim <= 256 for head_dim in head_dims)
     can_flash = machine.device == "cuda" and machine.has_flash and dtype != "float32" and heads_suit_flash
     return dtype, "flash" if can_flash and system.attention != "portable" else "portable"

@@ -90,6 +90,10 @@ def _sampling_seconds(setup: Setup, plan: Plan) -> float:
     prefilled = math.ceil(setup.episodes / min(running, rollout.group_size)) * setup.longest_row
     return (
         decode_steps * (reading_weights + model_config.num_layers * _DECODE_LAYER_SECONDS)
+        + setup.episodes
+        * rollout.max_new_tokens
+        * model_config.state_bytes(itemsize)
+        / MEMORY_SPEED  # read and written
         + keys_seen * model_config.kv_elements * itemsize / MEMORY_SPEED
         + model_config.flops(prefilled, 0, keys_seen=prefilled * setup.longest_row / 2) / FLOPS
         + (_CAPTURE_SECONDS if plan.sampler_memory == "release" else 0)

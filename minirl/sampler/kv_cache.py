@@ -2,7 +2,7 @@
 
 A group's prompt has one extent, which its sequences share, and each completion has another. That one starts with a
 share of the free slots, and moves when it is outgrown. So the cache holds as many sequences as their present lengths
-allow, however high the limit on their lengths is.
+allow, however high the limit on their lengths is. A running sequence also has a seat, for layers that keep a state.
 """
 
 import itertools
@@ -11,8 +11,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from minirl.model.architecture import Architecture
+from minirl.model.mixing import KeyCache, StateCache, new_cache
 from minirl.utils.memory import to_device
 
 MIN_HEADROOM = 64  # with less, extents would spend their time moving
@@ -35,17 +37,18 @@ class Extent:
 class CompletionExtent(Extent):
     prefix: Extent = field(kw_only=True)
     """Its prompt's extent, which stays for as long as any of the prompt's completions does."""
+    seat: int = 0
 
 
 class KVCache:
-    def __init__(self, model_config: Architecture, slots: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.slots = slots
-        self.padding_slot = slots  # there is one slot more, for the rows that pad a batch
-        self.layers = [
-            [torch.zeros(shape, dtype=dtype, device=device) for shape in layer.attention.cache_shapes(slots + 1)]
-            for layer in model_config.layers
-        ]
+    def __init__(
+        self, model_config: Architecture, slots: int, seats: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.slots, self.seats = slots, seats
+        self.padding_slot, self.padding_seat = slots, seats  # there is one more of each, for the rows that pad a batch
+        self.layers = [new_cache(layer.mixer, slots + 1, seats + 1, dtype, device) for layer in model_config.layers]
         self.tensors = list(itertools.chain(*self.layers))
+        self._by_slot = [tensor for layer in self.layers if isinstance(layer, KeyCache) for tensor in layer]
         # At a completion's start, this has the token that it is fed next. The host learns of that only later.
         self.next_tokens = torch.zeros(slots + 1, dtype=torch.int64, device=device)
 
@@ -60,6 +63,10 @@ class KVCache:
         free = self.slots - sum(extent.length for extent in extents)
         headroom = max(MIN_HEADROOM, free // (2 * len(completions)))  # the other half is for those yet to come
         return self._move(outgrown, set(extents) - set(outgrown), headroom) or self._move(extents, (), headroom)
+
+    def clear_seats(self, seats: Tensor) -> None:
+        for tensor in itertools.chain(*(layer for layer in self.layers if isinstance(layer, StateCache))):
+            tensor.index_fill_(0, seats, 0)
 
     def _move(self, extents: Sequence[Extent], staying: Collection[Extent], headroom: int) -> bool:
         """Move each extent into the first gap that holds it. If one finds no gap, move none and return False."""
@@ -80,7 +87,7 @@ class KVCache:
             old_slots = np.concatenate([extent.start + np.arange(extent.length) for extent in placed])
             new_slots = np.concatenate([starts[extent] + np.arange(extent.length) for extent in placed])
             old, new = to_device(np.stack([old_slots, new_slots]), self.next_tokens.device)
-            for tensor in [self.next_tokens, *self.tensors]:
+            for tensor in [self.next_tokens, *self._by_slot]:
                 tensor[new] = tensor[old]  # by way of a copy, so the two may overlap
         for extent, start in starts.items():
             extent.start = start

@@ -1,7 +1,8 @@
 """The model runner is the sampler's device half: its copy of the model, prefill, and decoding from CUDA graphs.
 
 All that a decode step reads lies in tensors that the step itself advances, so steps are queued with no word
-from the host, and nothing here waits for the GPU. A row that has ended decodes on, harmlessly, in its own extent.
+from the host, and nothing here waits for the GPU. A row that has ended decodes on, harmlessly, in its own
+extent and seat.
 """
 
 import bisect
@@ -14,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, key_slots, uses_flash
+from minirl.model.attention import uses_flash
 from minirl.model.compiling import compile_layers
 from minirl.model.head import matmul_fp32
 from minirl.model.inference import InferenceModel
+from minirl.model.mixing import Pack, for_decoding
 from minirl.routes import Routing
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.sampling import SamplingParams, sample_tokens
@@ -39,6 +41,7 @@ class Cursor(NamedTuple):
     last_offset: int
     """`length` stops here, so that a row which decodes past its end stays in its extent."""
     seed: int
+    seat: int
 
 
 class PrefillGroup(NamedTuple):
@@ -48,6 +51,8 @@ class PrefillGroup(NamedTuple):
     prefix: list[int]
     suffixes: dict[int, list[int]]
     """They are keyed by the first slot of their sequence's extent."""
+    seats: list[int]
+    """One for each suffix."""
 
 
 class Runner:
@@ -64,7 +69,7 @@ class Runner:
         for tensor in cache.tensors:
             mark_static(tensor)
 
-        self._padding = Cursor(0, 0, start=cache.padding_slot, length=0, last_offset=0, seed=0)
+        self._padding = Cursor(0, 0, start=cache.padding_slot, length=0, last_offset=0, seed=0, seat=cache.padding_seat)
         self.uses_graphs = uses_flash(device)
         self._batch_sizes = _graph_batch_sizes(batch) if self.uses_graphs else list(range(1, batch + 1))
         self._cursors = torch.tensor([self._padding] * self._batch_sizes[-1], device=device)
@@ -105,7 +110,7 @@ class Runner:
     def prefill(self, groups: Sequence[PrefillGroup], routing: Routing | None = None) -> int:
         """Run the tokens, each prefix once, and put their keys in the KV cache. Return the FLOPs that this took."""
         pieces = []  # of (tokens, the first position, the first slot)
-        for prefix_start, prefix, suffixes in groups:
+        for prefix_start, prefix, suffixes, _ in groups:
             pieces.append((prefix, 0, prefix_start))
             pieces += [(suffix, len(prefix), start) for start, suffix in suffixes.items()]
         columns = []  # each is [3, tokens]
@@ -113,16 +118,17 @@ class Runner:
             if ids:
                 offsets = np.arange(len(ids))
                 columns.append(np.stack([ids, first_position + offsets, first_slot + offsets]))
-        if not columns:
+        seats = to_device(np.concatenate([group.seats for group in groups]), self._device)
+        if not columns:  # each sequence is a single token, with nothing before it
+            self._cache.clear_seats(seats)
             return 0
         tokens, positions, slots = (to_device(row, self._device) for row in np.concatenate(columns, axis=1))
-        lengths = [(len(prefix), [len(ids) for ids in suffixes.values() if ids]) for _, prefix, suffixes in groups]
-        packed = PackedAttention(lengths, self._device)
-        attention = [PrefillAttention(keys, values, packed, slots) for keys, values in self._cache.layers]
+        layout = [(len(group.prefix), [len(ids) for ids in group.suffixes.values()]) for group in groups]
+        packed = Pack(self._model.model_config, layout, self._device)
         compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
-            self._model.module.model(tokens, positions, attention, routing)
-        return round(self._model.model_config.flops(len(tokens), 0, packed.keys_seen))
+            self._model.module.model(tokens, positions, packed.for_prefill(self._cache.layers, slots, seats), routing)
+        return round(self._model.model_config.flops(len(tokens), 0, packed.attention.keys_seen))
 
     def feed(self, tokens: dict[int, int]) -> None:
         """Set the tokens that decoding starts from. They are keyed by the first slot of their extent."""
@@ -146,12 +152,10 @@ class Runner:
     @torch.no_grad()
     def _step(self, size: int) -> None:
         """Sample one token for each of the first `size` cursors, and advance them."""
-        _, prefix_lengths, starts, lengths, last_offsets, seeds = self._cursors[:size].unbind(dim=1)
+        _, prefix_lengths, starts, lengths, last_offsets, seeds, seats = self._cursors[:size].unbind(dim=1)
         positions = prefix_lengths + lengths
         spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
-        slots = None if self.uses_graphs else key_slots(spans)
-        attention = [DecodeAttention(keys, values, spans, slots) for keys, values in self._cache.layers]
-        routing = Routing()
+        attention, routing = for_decoding(self._cache.layers, spans, seats.clone()), Routing()
         hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention, routing)
         logits = matmul_fp32(self._model.module.head_input(hidden), self._model.module.head_weight.T)
         tokens, logprobs, entropies = sample_tokens(logits, seeds, positions, self._captured_with)

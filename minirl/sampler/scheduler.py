@@ -68,7 +68,7 @@ class Scheduler:
         self.check_stop = check_stop
         device = softmax.unknown.device
         model = InferenceModel(model_config, dtype, device, config.weights == "int8", shared_base)
-        self._cache = KVCache(model_config, capacity.cache_tokens, dtype, device)
+        self._cache = KVCache(model_config, capacity.cache_tokens, capacity.batch, dtype, device)
         self._runner = Runner(model, self._cache, SamplingParams.of(config, softmax), capacity.batch)
         self._configure(config)
         self.layers = self._runner.layers
@@ -161,6 +161,7 @@ class Scheduler:
         """Start waiting groups in order, for as long as the batch and the KV cache have room, and return them."""
         admitted: _Batch = {}
         free = self._cache.slots - slots_needed(self._running, _HEADROOM_TO_ADMIT)
+        free_seats = set(range(self._cache.seats)) - {extent.seat for extent in self._running}
         while self._waiting:
             group = self._new_extents(self._waiting[0])
             free -= slots_needed(group, _HEADROOM_TO_ADMIT)
@@ -170,6 +171,8 @@ class Scheduler:
                 self.counts[f"held_back_by_{setting}"] += self._steps_per_decode
                 break
             self._waiting.popleft()
+            for extent in group:
+                extent.seat = free_seats.pop()
             self._running |= group
             admitted |= group
         return admitted
@@ -214,9 +217,10 @@ class Scheduler:
                 groups.clear()
                 tokens = 0
             if extent.prefix not in groups:  # each batch needs the prompt again
-                groups[extent.prefix] = PrefillGroup(extent.prefix.start, prefix, {})
+                groups[extent.prefix] = PrefillGroup(extent.prefix.start, prefix, {}, [])
                 tokens += len(prefix)
             groups[extent.prefix].suffixes[extent.start] = suffix
+            groups[extent.prefix].seats.append(extent.seat)
             tokens += len(suffix)
         yield list(groups.values())
 
@@ -226,8 +230,8 @@ class Scheduler:
         keys_seen = 0
         for extent in extents:
             prefix, seed = extent.prefix, self._running[extent].seed
-            last_offset = extent.max_length - 1
-            cursors.append(Cursor(prefix.start, prefix.length, extent.start, extent.length, last_offset, seed))
+            span = prefix.start, prefix.length, extent.start, extent.length
+            cursors.append(Cursor(*span, extent.max_length - 1, seed, extent.seat))
             extent.length = extent.length_after(steps)
             keys_seen += steps * (prefix.length + extent.length)
         tokens = steps * len(extents)

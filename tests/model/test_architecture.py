@@ -29,9 +29,9 @@ def uneven(folder):
     """Its second layer is wider than the others, and has other heads and another RoPE."""
     model_config = tiny.model_config_of(folder)
     layer = model_config.layers[0]
-    rope = replace(layer.attention.rope, head_dim=24, theta=50.0)
-    attention = replace(layer.attention, num_heads=3, num_kv_heads=3, head_dim=24, rope=rope, qk_norm="head")
-    return replace(model_config, layers=(layer, replace(layer, intermediate_size=200, attention=attention), layer))
+    rope = replace(layer.mixer.rope, head_dim=24, theta=50.0)
+    attention = replace(layer.mixer, num_heads=3, num_kv_heads=3, head_dim=24, rope=rope, qk_norm="head")
+    return replace(model_config, layers=(layer, replace(layer, intermediate_size=200, mixer=attention), layer))
 
 
 def test_decoding_equals_training(uneven):
@@ -61,7 +61,7 @@ def test_the_plan_counts_each_layer(uneven, folder):
     setup = Setup(config, {"policy": uneven}, Machine.described(2, 8, 80, 80), longest_row=8)
     plan = search.make_plan(setup)
     model = LanguageModel(uneven)
-    cache = KVCache(uneven, plan.kv_pool_tokens - 1, plan.torch_dtype, torch.device("meta"))
+    cache = KVCache(uneven, plan.kv_pool_tokens - 1, 1, plan.torch_dtype, torch.device("meta"))
 
     rollout = footprint(setup, plan).phases["rollout"]
     assert rollout["kv_pool"] == sum(tensor.nbytes for tensor in cache.tensors)

@@ -35,6 +35,8 @@ GEMMA = WINDOWS | {
         "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
     },
 }
+QWEN3_5_MOE = tiny.QWEN3_5 | {"num_experts": 5, "num_experts_per_tok": 2}
+QWEN3_5_MOE |= {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 40}
 SETTINGS = {
     "mistral": {"sliding_window": 7},
     "smollm3": WINDOWS | {"use_sliding_window": True, "no_rope_layers": [1, 0], "mlp_bias": True},
@@ -46,6 +48,10 @@ SETTINGS = {
     | {"position_embedding_type": "rope", "mamba_n_heads": 2, "tie_word_embeddings": True},
     "granitemoe": GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40},
     "qwen3_moe": tiny.QWEN3_MOE,
+    "qwen3_5_text": tiny.QWEN3_5,
+    "qwen3_5": tiny.QWEN3_5 | {"tie_word_embeddings": True},
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "qwen3_5_moe": QWEN3_5_MOE,
     "gemma3_text": GEMMA,
     "gemma3": GEMMA,
 }
@@ -121,13 +127,15 @@ def test_grpo_and_its_export(train, model_of, device, family, request):
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
-@pytest.mark.parametrize("family", ["granitemoehybrid", "gemma3", "olmo3", "qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize(
+    "family", ["granitemoehybrid", "gemma3", "olmo3", "qwen3_moe", "granitemoe", "qwen3_5", "qwen3_5_moe"]
+)
 def test_ppo_by_lora_with_both_8_bit_levers_gives_an_adapter_that_peft_loads(train, model_of, family):
     flags = "--algorithm ppo --lora.rank 2 --rollout.weights int8 --optim.state 8bit --run.steps 1 --optim.lr 1e-2"
     run = train(*flags.split(), "--data.eval", "--model.path", model_of(family))
     assert 0 < run.steps[0]["logprob_gap"] < 0.05
     adapted = {name.split(".")[-3] for name in load_file(run.path / "adapter/adapter_model.safetensors")}
-    assert len(adapted) == {"granitemoehybrid": 6, "granitemoe": 4}.get(family, 7)
+    assert len(adapted) == {"granitemoehybrid": 6, "granitemoe": 4, "qwen3_5": 12, "qwen3_5_moe": 12}.get(family, 7)
     assert stored_shapes(run.path / "model") == stored_shapes(model_of(family))
     with_adapter = peft.PeftModel.from_pretrained(tiny.load_reference(model_of(family)), run.path / "adapter")
     models = with_adapter, tiny.load_reference(run.path / "model"), tiny.load_reference(model_of(family))
@@ -143,7 +151,7 @@ def test_a_target_that_a_family_lacks_is_named(train, model_of, capsys):
     assert (train(*flags, "--lora.targets", "input_linear").path / "adapter").exists()
 
 
-@pytest.mark.parametrize("family", ["gemma3", "gemma3_text", "olmo2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma3_text", "olmo2", "qwen3_moe", "qwen3_5", "qwen3_5_text"])
 def test_a_reward_model_scores_the_same_in_transformers(train, model_of, tmp_path, family):
     run = train(*tiny.supervised("reward_model", tmp_path).split(), "--model.path", model_of(family), "--run.steps", 1)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run.path / "model")

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
 from minirl.model.fusing import fuse_layers
+from minirl.model.mixing import Pack
 from minirl.utils.errors import UserError
 from tests import tiny
 
@@ -23,7 +23,11 @@ def logit_error(folder, device, fuse=False, shift_from=None):
     if fuse:
         fuse_layers(model.model)
     compile_layers(model.model.layers, device)
-    hidden = model.model(tokens.to(device), positions.to(device), PackedAttention([(0, [len(tokens)])], device))
+    hidden = model.model(
+        tokens.to(device),
+        positions.to(device),
+        Pack(model.model.model_config, [(0, [len(tokens)])], device).for_training(),
+    )
     return tiny.error(
         model.head_input(hidden) @ model.head_weight.T, tiny.load_reference(folder)(tokens[None]).logits[0]
     )

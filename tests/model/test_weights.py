@@ -250,7 +250,7 @@ def test_a_layer_has_the_window_only_if_it_slides_in_transformers(copy, edit_jso
     unset = {"layer_types": ..., "max_window_layers": ...}
     edit_json(copy / "config.json", use_sliding_window=True, sliding_window=4, **unset | settings)
     expected = [layer.self_attn.sliding_window for layer in tiny.load_reference(copy).model.layers]
-    assert [layer.attention.sliding_window for layer in tiny.model_config_of(copy).layers] == expected
+    assert [layer.mixer.sliding_window for layer in tiny.model_config_of(copy).layers] == expected
 
 
 def test_too_many_layers_are_refused_at_once(copy, edit_json):

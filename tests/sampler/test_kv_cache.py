@@ -10,7 +10,7 @@ SLOTS, STEPS = 2000, 30
 
 
 def test_extents_keep_their_keys_as_they_grow_and_are_refused_only_when_they_do_not_fit(folder):
-    cache = KVCache(tiny.model_config_of(folder), SLOTS, torch.float32, torch.device("cpu"))
+    cache = KVCache(tiny.model_config_of(folder), SLOTS, 1, torch.float32, torch.device("cpu"))
     generator = random.Random(0)
     tensors = [cache.next_tokens, *(tensor[:, 0, 0] for tensor in cache.tensors)]
     held, written, serial, moves, refusals = [], {}, itertools.count(1), 0, 0

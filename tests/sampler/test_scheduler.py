@@ -139,7 +139,7 @@ def test_samples_do_not_depend_on_batching(folder, capacity, steps, ahead):
 def test_a_group_is_prefilled_once(folder, monkeypatch):
     prefills = spy_on(monkeypatch, "prefill")
     generate(make_sampler(folder, CPU, Capacity(9, 9 * LONGEST, 1000)))
-    groups = [(len(prefix), len(suffixes)) for groups in prefills for _, prefix, suffixes in groups]
+    groups = [(len(prefix), len(suffixes)) for groups in prefills for _, prefix, suffixes, _ in groups]
     assert groups == [(6, 4), (0, 4), (149, 4), (1, 4), (29, 4), (11, 4)]
 
 
@@ -171,7 +171,7 @@ def test_a_full_cache_moves_sequences_and_preempts_them(folder, device, monkeypa
 
 
 def tokens_in(groups):
-    return sum(len(prefix) + sum(map(len, suffixes.values())) for _, prefix, suffixes in groups)
+    return sum(len(prefix) + sum(map(len, suffixes.values())) for _, prefix, suffixes, _ in groups)
 
 
 @pytest.mark.parametrize("capacity", [ROOMY, TIGHT])
