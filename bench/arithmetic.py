@@ -1,7 +1,7 @@
 """The whole pipeline from random weights: SFT on sums with written-out working, then GRPO, and PPO.
 
     pip install matplotlib
-    python bench/arithmetic.py [--folder runs/arithmetic] [--seed 0]
+    python bench/arithmetic.py [--folder runs/arithmetic] [--seed 0] [--family llama]
 
 SFT's result is its first checkpoint that gets 30% of the held-out sums right. Each RL run starts from that.
 Accuracy is measured by transformers, on the exported folders. The script prints one JSON line and draws
@@ -33,6 +33,11 @@ SFT_STEPS, SAVE_EVERY, RL_STEPS = 400, 10, 60
 START_RL_AT, MOST_AFTER_SFT, LEAST_GAIN = 0.3, 0.6, 0.15
 MEASURE_BELOW_LOSS = 0.1  # with a higher loss, hardly a sum comes out right
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '?' if m.role == 'user' else eos_token }}{% endfor %}"
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 32}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+}
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -46,7 +51,7 @@ def worked_sum(a: int, b: int) -> dict[str, str]:
     return {"prompt": f"{a}+{b}", "completion": " ".join([*columns, f"#{a + b}"]), "answer": str(a + b)}
 
 
-def write_inputs(folder: Path, seed: int) -> None:
+def write_inputs(folder: Path, seed: int, family: str = "llama") -> None:
     words = ["<end>", *"0123456789+=#? "]
     core = Tokenizer(models.BPE({word: number for number, word in enumerate(words)}, merges=[]))
     core.decoder = decoders.Fuse()
@@ -55,8 +60,10 @@ def write_inputs(folder: Path, seed: int) -> None:
     tokenizer.save_pretrained(folder / "random")
     sizes = dict(hidden_size=128, intermediate_size=384, num_hidden_layers=3, num_attention_heads=4)
     torch.manual_seed(seed)
-    config = transformers.LlamaConfig(vocab_size=len(words), bos_token_id=None, eos_token_id=0, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder / "random")
+    sizes |= {"vocab_size": len(words), "bos_token_id": None, "eos_token_id": 0} | FAMILIES[family]
+    transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes)).save_pretrained(
+        folder / "random"
+    )
 
     low, count = 10 ** (DIGITS - 1), 9 * 10 ** (DIGITS - 1)
     pairs = iter(random.Random(seed).sample(range(count**2), SFT_ROWS + RL_ROWS + HELD_OUT_ROWS))
@@ -129,11 +136,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, default=Path("runs/arithmetic"))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--family", choices=FAMILIES, default="llama")
     args = parser.parse_args()
     folder, began = args.folder.resolve() / f"seed-{args.seed}", time.perf_counter()
 
     with contextlib.redirect_stdout(sys.stderr):
-        write_inputs(folder, args.seed)
+        write_inputs(folder, args.seed, args.family)
         held_out = read_lines(folder / "held-out.jsonl")
         start, sft = fine_tune(folder, args.seed, held_out)
         rl = {algorithm: reinforce(folder, args.seed, algorithm, start) for algorithm in ("grpo", "ppo")}

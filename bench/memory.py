@@ -29,6 +29,7 @@ WORKLOAD_CASES = {
     "long-7b": ("long-7b", 2, ""),
     "math-lora": ("math", 4, "--lora.rank 32"),
     "moe": ("moe", 4, ""),
+    "hybrid": ("hybrid", 4, ""),
     "math-40": ("math", 20, "--system.memory-limit-gib 40"),
 }
 # name: recipe, architecture, ranks (more than one are simulated), further flags
@@ -45,6 +46,7 @@ TRIAL_CASES = {
     "grpo-32b": ("grpo-32b", "Qwen2.5-32B", 16, "--system.memory-limit-gib 74"),
     "lora-30b-a3b": ("lora-7b", "Qwen3-30B-A3B", 1, ""),
     "grpo-30b-a3b": ("grpo-32b", "Qwen3-30B-A3B", 16, "--system.memory-limit-gib 74 --rollout.max-new-tokens 1024"),
+    "qwen35-9b": ("qwen35-9b", "Qwen3.5-9B", 8, "--system.memory-limit-gib 74"),
 }
 
 

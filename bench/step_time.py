@@ -48,6 +48,7 @@ CASES = {
     "reason": Case("reason", least_steps=1),
     "long-7b": Case("long-7b"),
     "moe": Case("moe"),
+    "hybrid": Case("hybrid", is_within_limit=lambda own, _: own["seconds"] <= 9),
     "sft": Case(
         "sft",
         is_within_limit=lambda own, _: (

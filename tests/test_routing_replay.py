@@ -12,6 +12,7 @@ from minirl.routes import RouteFormat
 from minirl.sampler.scheduler import Scheduler
 from tests import jobs, plain, routing, tiny
 from tests.engine import audit
+from tests.model.test_families import SETTINGS
 
 pytestmark = pytest.mark.xdist_group("replay")  # these share a model and a launch
 
@@ -131,7 +132,9 @@ def test_ranks_whose_experts_get_no_token_equal_one_rank(three_ranks, train, fol
 
 
 @pytest.mark.gpu
-def test_on_two_ranks_over_nccl(recipe, tmp_path):
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
+def test_on_two_ranks_over_nccl(tmp_path, family):
+    recipe = tiny.write_recipe(tmp_path, tiny.write_model(tmp_path / "model", family, **SETTINGS[family]))
     common = f"{PARTIAL} --run.steps 3 --optim.lr 0 --data.eval --system.gather block --system.micro-batch-tokens 90"
     flags = {"exact": "--system.activation-checkpointing 2", "int8": "--rollout.weights int8 --lora.rank 2"}
     runs = [([str(recipe), "--run.dir", str(tmp_path / x), *f"{common} {flags[x]}".split()], None) for x in flags]

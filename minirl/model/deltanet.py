@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from minirl.model.architecture import DeltaNetSpec, LayerSpec
 from minirl.model.recurrence import Recurrence
+from minirl.utils.private_torch import mark_static
 
 
 class GatedDeltaNet(nn.Module):
@@ -24,9 +25,7 @@ class GatedDeltaNet(nn.Module):
         self.dt_bias = nn.Parameter(torch.empty(spec.num_value_heads))
         self.A_log = nn.Parameter(torch.empty(spec.num_value_heads))
         self.norm = nn.RMSNorm(spec.value_dim, layer.rms_norm_eps)
-        self._key_shape = torch.Size(
-            [spec.num_key_heads, spec.key_dim]
-        )  # the compiler holds a Size fixed, and not an int
+        self._key_shape = spec.num_key_heads, spec.key_dim
 
     def forward(self, x: Tensor, rotation: None, recurrence: Recurrence) -> Tensor:
         projections = self.in_proj_qkv(x), self.in_proj_z(x), self.in_proj_b(x), self.in_proj_a(x)
@@ -34,13 +33,22 @@ class GatedDeltaNet(nn.Module):
 
     def attend(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, rotation: None, recurrence: Recurrence) -> Tensor:
         """Return [T, H * d] for the four projections. The state is all that it knows of positions."""
-        key_size, value_shape = self._key_shape.numel(), (len(self.A_log), len(self.norm.weight))
-        q, k, v = F.silu(recurrence.convolve(qkv, self.conv1d.weight[:, 0])).tensor_split([key_size, 2 * key_size], -1)
-        q, k = (_unit_length(x.unflatten(-1, self._key_shape)) for x in (q, k))
-        q, k, v = (x.to(qkv.dtype) for x in (q * q.shape[-1] ** -0.5, k, v.unflatten(-1, value_shape)))
+        q, k, v = self._heads(F.silu(recurrence.convolve(qkv, self.conv1d.weight[:, 0])))
+        q, k, v = (x.to(qkv.dtype) for x in (_unit_length(q) * q.shape[-1] ** -0.5, _unit_length(k), v))
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
         output = recurrence.delta_rule(q, k, v, log_decay, b.float().sigmoid())
-        return (self.norm(output) * F.silu(z.unflatten(-1, value_shape))).flatten(1)
+        return (self.norm(output) * F.silu(self._value_heads(z))).flatten(1)
+
+    def _heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        value_size = len(self.A_log) * len(self.norm.weight)
+        qk, v = qkv.split([self.conv1d.weight.shape[0] - value_size, value_size], dim=-1)
+        qk = qk.unflatten(-1, (2, *self._key_shape))
+        for dim in (2, 3):  # under FSDP2 the compiler would take attributes for variables
+            mark_static(qk, dim)
+        return qk[:, 0], qk[:, 1], self._value_heads(v)
+
+    def _value_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (len(self.A_log), len(self.norm.weight)))
 
 
 def _unit_length(x: Tensor) -> Tensor:

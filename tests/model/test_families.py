@@ -137,7 +137,8 @@ def test_ppo_by_lora_with_both_8_bit_levers_gives_an_adapter_that_peft_loads(tra
     adapted = {name.split(".")[-3] for name in load_file(run.path / "adapter/adapter_model.safetensors")}
     assert len(adapted) == {"granitemoehybrid": 6, "granitemoe": 4, "qwen3_5": 12, "qwen3_5_moe": 12}.get(family, 7)
     assert stored_shapes(run.path / "model") == stored_shapes(model_of(family))
-    with_adapter = peft.PeftModel.from_pretrained(tiny.load_reference(model_of(family)), run.path / "adapter")
+    load = transformers.AutoModelForImageTextToText.from_pretrained if "qwen3_5" in family else tiny.load_reference
+    with_adapter = peft.PeftModel.from_pretrained(load(model_of(family)), run.path / "adapter")
     models = with_adapter, tiny.load_reference(run.path / "model"), tiny.load_reference(model_of(family))
     by_peft, merged, start = (model(torch.arange(30)[None]).logits for model in models)
     assert tiny.error(by_peft, merged) < 1e-5 and tiny.error(start, merged) > 1e-2
@@ -209,6 +210,8 @@ UNSET = {"layer_types": ..., "rope_parameters": ...}
         ("olmo3", UNSET),
         ("smollm3", UNSET | {"no_rope_layers": ..., "no_rope_layer_interval": 2}),
         ("granitemoehybrid", {"position_embedding_type": "nope"}),
+        ("qwen3_5_text", {"layer_types": ..., "full_attention_interval": 2, "partial_rotary_factor": ...}),
+        ("qwen3_5_text", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]}}),
     ],
 )
 def test_configs_as_the_hub_spells_them(model_of, tmp_path, edit_json, family, older):
@@ -238,6 +241,9 @@ def test_an_export_also_spells_each_layers_rope_as_transformers_4_reads_it(model
         ("olmo3", {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ("granitemoe", {"num_experts_per_tok": 6}, "num_experts_per_tok is 6, but num_local_experts is only 5"),
         ("granitemoe", {"num_local_experts": 10**9}, "the limit is 4,096 experts"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "linear_num_key_heads must divide"),
+        ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 3}, "sliding_attention"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate"),
         ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
         ("granite", {"logits_scaling": 0}, "must be a positive number"),
     ],

@@ -1,0 +1,149 @@
+"""DeltaNet in chunks, in packs and in the cache = one sequence at a time, token by token."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import minirl
+from minirl.episode import Episode
+from minirl.model import delta_rule
+from minirl.model.mixing import Pack
+from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence
+from minirl.sampler.scheduler import Capacity, Scheduler
+from tests import tiny
+from tests.sampler import test_scheduler as sampling
+
+CPU = torch.device("cpu")
+TOLERANCE = {"cpu": 1e-5, "cuda": 1e-2}
+GRADIENT_TOLERANCE = {"cpu": 1e-5, "cuda": 2e-2}
+AROUND_THE_EDGES = [(63, [1, 64, 65]), (0, [2, 127]), (64, [128, 0]), (129, [3]), (1, [63])]
+TURNS = "def reply(completion, turns):\n    return 'w9 w10' if len(turns) < 5 else None\n"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"), "qwen3_5", **tiny.QWEN3_5)
+
+
+def random_inputs(tokens, device):
+    """q, k, v, the log decay and beta. A state lasts for about 100 tokens."""
+    generator, size = torch.Generator().manual_seed(0), 128 if device.type == "cuda" else 12
+    q, k, v = (torch.randn(tokens, heads, size, generator=generator) for heads in (2, 2, 4))
+    q, k, v = (x.to(tiny.dtype_on(device)) for x in (q / size, k / k.norm(dim=-1, keepdim=True), v))
+    log_decay, beta = torch.rand(2, tokens, 4, generator=generator)
+    return [x.to(device).requires_grad_() for x in (q, k, v, -0.02 * log_decay, beta)]
+
+
+def token_by_token(inputs, groups):
+    tokens = iter(zip(*(x.float().split(1) for x in inputs), strict=True))
+    outputs = []
+
+    def run(length, state):
+        for _ in range(length):
+            output, state = delta_rule.step(*next(tokens), state)
+            outputs.append(output)
+        return state
+
+    _, k, v, log_decay, _ = inputs
+    for prefix, suffixes in groups:
+        state = run(prefix, log_decay.new_zeros(1, v.shape[1], k.shape[2], v.shape[2]))
+        for length in suffixes:
+            run(length, state)
+    return torch.cat(outputs)
+
+
+def assert_chunks_equal_steps(groups, device):
+    inputs = random_inputs(sum(prefix + sum(suffixes) for prefix, suffixes in groups), device)
+    ours, expected = PackedRecurrence(groups, 4, device).delta_rule(*inputs), token_by_token(inputs, groups)
+    assert tiny.error(ours, expected) < TOLERANCE[device.type]
+    upstream = torch.randn(ours.shape, generator=torch.Generator().manual_seed(1)).to(ours)
+    gradients = (torch.autograd.grad(output, inputs, upstream.to(output)) for output in (ours, expected))
+    assert max(map(tiny.error, *gradients)) < GRADIENT_TOLERANCE[device.type]
+
+
+def test_chunks_equal_steps_in_value_and_gradient(device):
+    assert_chunks_equal_steps(AROUND_THE_EDGES, device)
+
+
+@pytest.mark.gpu
+def test_also_at_8192_tokens():
+    assert_chunks_equal_steps([(1000, [7192])], torch.device("cuda"))
+
+
+def test_a_state_that_fades_at_once_gives_finite_gradients():
+    q, k, v, log_decay, beta = inputs = random_inputs(70, CPU)
+    output = PackedRecurrence([(0, [70])], 4, CPU).delta_rule(q, k, v, 1e4 * log_decay, beta)
+    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(output.sum(), inputs))
+
+
+@torch.no_grad()
+def test_a_decode_step_advances_its_own_seats_alone(device):
+    inputs, seats = random_inputs(3, device), torch.tensor([4, 0, 2], device=device)
+    states = torch.randn(5, 4, *[inputs[0].shape[-1]] * 2, device=device)
+    expected_states = states.clone()
+    expected, expected_states[seats] = delta_rule.step(*inputs, states[seats])
+    assert tiny.error(DecodeRecurrence(None, states, seats).delta_rule(*inputs), expected) < TOLERANCE[device.type]
+    assert tiny.error(states, expected_states) < 1e-6
+
+
+@torch.no_grad()
+def test_a_changed_token_moves_only_what_follows_it_in_its_own_sequences(folder):
+    model, layout = tiny.load(folder, CPU).model, [(5, [70, 2, 30]), (0, [9]), (2, [1, 4])]
+    positions = torch.cat([torch.arange(*x) for p, own in layout for x in [(0, p), *((p, p + n) for n in own)]])
+    tokens = torch.randint(len(tiny.WORDS), positions.shape, generator=torch.Generator().manual_seed(0))
+
+    def moved_by(index):
+        changed = tokens.index_fill(0, torch.tensor(index), len(tiny.WORDS))
+        before, after = (
+            model(x, positions, Pack(model.model_config, layout, CPU).for_training()) for x in (tokens, changed)
+        )
+        return (before != after).any(dim=1).nonzero().flatten().tolist()
+
+    for index, end in [(3, 107), (74, 75), (75, 77), (106, 107), (107, 116), (117, 123), (118, 119)]:
+        assert moved_by(index) == list(range(index, end))
+
+
+def test_preempted_and_carried_sequences_equal_unbroken_ones(folder, monkeypatch):
+    def sampler(capacity):
+        return sampling.make_sampler(folder, CPU, capacity, end_ids=[])
+
+    unbroken = sampling.generate(sampler(sampling.ROOMY))
+    preempt, preempted = Scheduler._preempt, []
+    monkeypatch.setattr(Scheduler, "_preempt", lambda self: preempted.append(preempt(self)))
+    monkeypatch.setattr("minirl.sampler.scheduler._HEADROOM_TO_ADMIT", 4)
+    monkeypatch.setattr("minirl.sampler.kv_cache.MIN_HEADROOM", 2)
+    tight, episodes, generator = (
+        sampler(replace(sampling.TIGHT, cache_tokens=300)),
+        sampling.new_episodes(),
+        random.Random(0),
+    )
+    while not all(episode.finish for episode in episodes):
+        list(tight.generate(episodes, enough=lambda: generator.random() < 0.02))
+    assert preempted and sampling.completions(episodes) == sampling.completions(unbroken)
+    assert tiny.error(sampling.recorded(episodes), sampling.recorded(unbroken)) < 1e-5
+
+
+def test_a_prompt_of_one_token_does_not_inherit_its_seats_state(folder, device):
+    episodes = [Episode(0, 0, [8, 9, 10]), Episode(1, 1, [11])]
+    sampling.generate(sampling.make_sampler(folder, device, Capacity(1, 200, 200), end_ids=[], limit=6), episodes)
+    assert sampling.error_against_transformers(folder, episodes) < sampling.TOLERANCE[device.type]
+
+
+def test_turns_and_partial_rollouts_give_the_trainers_logprobs(train, tmp_path, device):
+    (tmp_path / "turns.py").write_text(TURNS)
+    flags = f"--environment.function {tmp_path}/turns.py:reply --environment.workers 1 --rollout.max-new-tokens 60"
+    flags += " --rollout.extra-groups 4 --optim.lr 0 --data.eval --run.steps 2 --system.sampler-memory release"
+    run = train(*flags.split(), "--optim.state", "8bit", device=device)
+    assert max(line["logprob_gap"] for line in run.steps) < sampling.TOLERANCE[device.type]
+    assert any(len(sample["logprobs"]) < len(sample["completion_ids"]) for sample in run.samples)
+
+
+def test_an_export_keeps_the_vision_and_mtp_weights(folder, tmp_path):
+    minirl.Model(folder, device="cpu").save(tmp_path / "saved")
+    saved = {name: x for file in tmp_path.glob("saved/*.safetensors") for name, x in load_file(file).items()}
+    source = load_file(folder / "model.safetensors")
+    assert {"mtp.norm.weight", "model.visual.pos_embed.weight"} <= source.keys() == saved.keys()
+    assert all(torch.equal(saved[name], source[name]) for name in source)
