@@ -47,6 +47,8 @@ CASES = {
     "long": Case("long", is_within_limit=lambda own, _: own["seconds"] <= 10),
     "reason": Case("reason", least_steps=1),
     "long-7b": Case("long-7b"),
+    "moe": Case("moe"),
+    "hybrid": Case("hybrid", is_within_limit=lambda own, _: own["seconds"] <= 9),
     "sft": Case(
         "sft",
         is_within_limit=lambda own, _: (

@@ -26,7 +26,20 @@ Place = Literal["card", "host"]
 Tenure = Literal["keep", "release"]
 Average = Literal["token", "sequence", "constant"]
 LoraTarget = Literal[
-    "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "input_linear", "output_linear"
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+    "input_linear",
+    "output_linear",
+    "in_proj_qkv",
+    "in_proj_z",
+    "in_proj_b",
+    "in_proj_a",
+    "out_proj",
 ]
 _LORA_RATE_FACTOR = 10  # on the default rates, as "LoRA Without Regret" advises (Schulman et al., 2025)
 _ADVANTAGES = ("z_score", "group_mean", "leave_one_out", "whitened_return", "gae", "teacher")
@@ -166,7 +179,7 @@ class LoraConfig:
     alpha: float = setting(32.0, above=0, used_if=_has_lora)
     """An adapter's output is multiplied by alpha / rank."""
     targets: tuple[LoraTarget, ...] = setting(get_args(LoraTarget), used_if=_has_lora)
-    """The linear layers of each block that get an adapter. By default all that it has. The last two are Granite 4's."""
+    """The linear layers of each block that get an adapter. By default all that it has."""
     path: str = setting("", path="model", may_change=_are_both_set)
     """A PEFT adapter to start from, as a folder or hub name. It gives the rank, alpha and targets."""
 
@@ -235,6 +248,8 @@ class RolloutConfig:
     """A turn ends with the token that completes one of these strings. That token is kept."""
     weights: Literal["exact", "int8"] = setting("exact", mends=True)
     """Whether the sampler has the trainer's own weights, or its matrices in 8 bits, which changes the samples."""
+    routing_replay: bool = setting(True, mends=True)
+    """In a mixture of experts, whether the trainer sends each token through the experts that the sampler chose."""
     extra_rounds: int = 0
     """Dynamic sampling: the most further rounds of prompts in a step, to replace groups with all rewards equal."""
     extra_groups: int = 0
@@ -542,7 +557,7 @@ class Config:
     def eval_rollout(self) -> RolloutConfig:
         """The `rollout` settings as an evaluation has them."""
         own = {name: value for name, value in vars(self.eval).items() if value != "rollout"}
-        return replace(self.rollout, group_size=own.pop("samples"), **own)
+        return replace(self.rollout, group_size=own.pop("samples"), routing_replay=False, **own)
 
     def is_set(self, setting: str) -> bool:
         """Return whether the user chose this setting's value, now or when the run began."""

@@ -5,27 +5,32 @@ LoRA and fusing are applied from outside. Parameters keep Hugging Face's names, 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from minirl.model.architecture import Architecture, LayerSpec
+from minirl.model.architecture import Architecture, AttentionSpec, DeltaNetSpec, LayerSpec
 from minirl.model.attention import Attention, within
+from minirl.model.deltanet import GatedDeltaNet
+from minirl.model.experts import MixtureOfExperts
 from minirl.model.head import Softmax, token_logprobs
 from minirl.model.lora import add_adapters, is_adapter
-from minirl.model.rope import Rotation, rotate
+from minirl.model.mixing import Mixing
+from minirl.model.rope import Rotation, rotate, rotate_first
 from minirl.model.variants import OneMatrixMLP, activation, norm, qk_norm, times
+from minirl.routes import Routing
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, layer: LayerSpec) -> None:
+    def __init__(self, layer: LayerSpec, spec: AttentionSpec) -> None:
         super().__init__()
-        spec = layer.attention
         self.q_proj = nn.Linear(layer.hidden_size, spec.q_size, bias=spec.qkv_bias)
         self.k_proj = nn.Linear(layer.hidden_size, spec.kv_size, bias=spec.qkv_bias)
         self.v_proj = nn.Linear(layer.hidden_size, spec.kv_size, bias=spec.qkv_bias)
         self.o_proj = nn.Linear(spec.q_size, layer.hidden_size, bias=spec.output_bias)
-        self.q_norm, self.k_norm = qk_norm(layer, spec.q_size), qk_norm(layer, spec.kv_size)
+        self.q_norm, self.k_norm = qk_norm(layer, spec, spec.q_size), qk_norm(layer, spec, spec.kv_size)
         self.query_multiplier = spec.query_multiplier
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
@@ -38,6 +43,27 @@ class SelfAttention(nn.Module):
         q = rotate(times(self.q_norm(q), self.query_multiplier), rotation)
         k = rotate(self.k_norm(k), rotation)
         return attention(q, k, v).flatten(1)
+
+
+class GatedAttention(SelfAttention):
+    """This is Qwen3.5's. `q_proj` gives each head a query and then a gate, and RoPE turns only the first channels."""
+
+    def __init__(self, layer: LayerSpec, spec: AttentionSpec) -> None:
+        super().__init__(layer, spec)
+        self.q_proj = nn.Linear(layer.hidden_size, 2 * spec.q_size, bias=spec.qkv_bias)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        head_dim = cast(nn.RMSNorm, self.q_norm).weight.shape[0]
+        q, gate = q.unflatten(-1, (-1, 2 * head_dim)).chunk(2, dim=-1)
+        k, v = (x.unflatten(-1, (-1, head_dim)) for x in (k, v))
+        q, k = rotate_first(self.q_norm(q), rotation), rotate_first(self.k_norm(k), rotation)
+        return (attention(q, k, v) * gate.sigmoid()).flatten(1)
+
+
+def _token_mixer(layer: LayerSpec) -> SelfAttention | GatedDeltaNet:
+    if isinstance(layer.mixer, DeltaNetSpec):
+        return GatedDeltaNet(layer, layer.mixer)
+    return (GatedAttention if layer.mixer.has_gate else SelfAttention)(layer, layer.mixer)
 
 
 class MLP(nn.Module):
@@ -59,7 +85,7 @@ class DecoderLayer(nn.Module):
     def __init__(self, layer: LayerSpec) -> None:
         super().__init__()
         self.input_layernorm = norm(layer, layer.hidden_size)
-        self.self_attn = SelfAttention(layer)
+        self.self_attn = _token_mixer(layer)
         self.post_attention_layernorm = norm(layer, layer.hidden_size)
         self.mlp = OneMatrixMLP(layer) if layer.fused_mlp else MLP(layer)
         self.residual_multiplier = layer.residual_multiplier
@@ -76,7 +102,7 @@ class PostNormLayer(nn.Module):
         super().__init__()
         norms_inputs = layer.norms == "both"
         self.input_layernorm = norm(layer, layer.hidden_size) if norms_inputs else nn.Identity()
-        self.self_attn = SelfAttention(layer)
+        self.self_attn = _token_mixer(layer)
         self.post_attention_layernorm = norm(layer, layer.hidden_size)
         self.pre_feedforward_layernorm = norm(layer, layer.hidden_size) if norms_inputs else nn.Identity()
         self.mlp = MLP(layer)
@@ -87,24 +113,55 @@ class PostNormLayer(nn.Module):
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 
+class ExpertsLayer(nn.Module):
+    """A layer whose MLP is a mixture of experts. It takes any experts to replay, and also gives its router's choice."""
+
+    def __init__(self, layer: LayerSpec) -> None:
+        super().__init__()
+        self.input_layernorm = norm(layer, layer.hidden_size)
+        self.self_attn = _token_mixer(layer)
+        self.post_attention_layernorm = norm(layer, layer.hidden_size)
+        shared_size = layer.experts.shared_size if layer.experts else 0
+        self.mlp = MixtureOfExperts(layer, MLP(replace(layer, intermediate_size=shared_size)) if shared_size else None)
+        self.residual_multiplier = layer.residual_multiplier
+
+    def forward(
+        self, x: Tensor, rotation: Rotation, attention: Attention, given: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        x = x + times(self.self_attn(self.input_layernorm(x), rotation, attention), self.residual_multiplier)
+        output, chosen = self.mlp(self.post_attention_layernorm(x), given)
+        return x + times(output, self.residual_multiplier), chosen
+
+
+def _new_layer(layer: LayerSpec) -> nn.Module:
+    if layer.experts:
+        return ExpertsLayer(layer)
+    return DecoderLayer(layer) if layer.norms == "before" else PostNormLayer(layer)
+
+
 class Decoder(nn.Module):
     def __init__(self, model_config: Architecture) -> None:
         super().__init__()
         self.model_config = model_config
         self.embed_tokens = nn.Embedding(model_config.vocab_size, model_config.hidden_size)
-        self.layers = nn.ModuleList(
-            DecoderLayer(layer) if layer.norms == "before" else PostNormLayer(layer) for layer in model_config.layers
-        )
+        self.layers = nn.ModuleList(map(_new_layer, model_config.layers))
         self.norm = norm(model_config.layers[-1], model_config.hidden_size)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention | Sequence[Attention]) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention | Sequence[Mixing],
+        routing: Routing | None = None,
+    ) -> Tensor:
         """Return hidden states [T, D] for tokens [T] at positions [T]. Layers share an attention or have one each."""
         attentions = attention if isinstance(attention, Sequence) else [attention] * len(self.layers)
-        specs = [layer.attention for layer in self.model_config.layers]
-        rotations = {rope: rope.rotation(positions) for rope in dict.fromkeys(spec.rope for spec in specs)}
+        specs, routing = self.model_config.layers, routing or Routing()
+        rotations = {rope: rope and rope.rotation(positions) for rope in dict.fromkeys(x.mixer.rope for x in specs)}
         x = times(self.embed_tokens(tokens), self.model_config.embedding_multiplier)
         for layer, spec, attend in zip(self.layers, specs, attentions, strict=True):
-            x = layer(x, rotations[spec.rope], within(spec.sliding_window, attend))
+            inputs = x, rotations[spec.mixer.rope], within(spec.mixer.sliding_window, attend)
+            x = routing.run(layer, *inputs) if spec.experts else layer(*inputs)
         return self.norm(x)
 
 
@@ -127,10 +184,17 @@ class LanguageModel(nn.Module):
         return times(hidden, 1 / self.model.model_config.logits_divisor)
 
     def forward(
-        self, tokens: Tensor, positions: Tensor, attention: Attention, index: Tensor, targets: Tensor, softmax: Softmax
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention | Sequence[Mixing],
+        index: Tensor,
+        targets: Tensor,
+        softmax: Softmax,
+        routing: Routing | None = None,
     ) -> tuple[Tensor, ...]:
         """Return the log-probabilities [N] that targets [N] follow the tokens at index [N], and maybe entropies."""
-        hidden = self.model(tokens, positions, attention)
+        hidden = self.model(tokens, positions, attention, routing)
         return token_logprobs(self.head_input(hidden.index_select(0, index)), self.head_weight, targets, softmax)
 
 
@@ -142,7 +206,9 @@ class ScalarModel(nn.Module):
         self.model = Decoder(model_config)
         self.score = nn.Linear(model_config.hidden_size, 1, bias=model_config.score_bias)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, index: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attention: Attention | Sequence[Mixing], index: Tensor
+    ) -> tuple[Tensor, ...]:
         """Return the numbers [N] of the tokens at index [N], in fp32."""
         hidden = self.model(tokens, positions, attention)
         numbers = hidden.index_select(0, index).float() @ self.score.weight[0].float()
@@ -164,9 +230,9 @@ def on_meta(model_config: Architecture) -> LanguageModel | ScalarModel:
 
 
 def layer_matrices(model: LanguageModel | ScalarModel) -> dict[str, Tensor]:
-    """Return the weights of the layers' linear maps, without any adapters."""
-    weights = model.model.layers.named_parameters(prefix="model.layers")
-    return {name: weight for name, weight in weights if weight.ndim == 2 and not is_adapter(name)}
+    """Return the weights of the layers' linear maps, without any adapters or routers."""
+    modules = model.model.layers.named_modules(prefix="model.layers")
+    return {f"{name}.weight": x.weight for name, x in modules if isinstance(x, nn.Linear) and not is_adapter(name)}
 
 
 def set_parameters(model: nn.Module, parameters: Mapping[str, nn.Parameter | None]) -> None:

@@ -1,7 +1,8 @@
 """The model runner is the sampler's device half: its copy of the model, prefill, and decoding from CUDA graphs.
 
 All that a decode step reads lies in tensors that the step itself advances, so steps are queued with no word
-from the host, and nothing here waits for the GPU. A row that has ended decodes on, harmlessly, in its own extent.
+from the host, and nothing here waits for the GPU. A row that has ended decodes on, harmlessly, in its own
+extent and seat.
 """
 
 import bisect
@@ -14,10 +15,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.model.attention import DecodeAttention, PackedAttention, PrefillAttention, key_slots, uses_flash
+from minirl.model.attention import uses_flash
 from minirl.model.compiling import compile_layers
 from minirl.model.head import matmul_fp32
 from minirl.model.inference import InferenceModel
+from minirl.model.mixing import Pack, for_decoding
+from minirl.routes import Routing
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.sampling import SamplingParams, sample_tokens
 from minirl.utils.memory import Released, to_device, to_host
@@ -38,6 +41,7 @@ class Cursor(NamedTuple):
     last_offset: int
     """`length` stops here, so that a row which decodes past its end stays in its extent."""
     seed: int
+    seat: int
 
 
 class PrefillGroup(NamedTuple):
@@ -47,6 +51,8 @@ class PrefillGroup(NamedTuple):
     prefix: list[int]
     suffixes: dict[int, list[int]]
     """They are keyed by the first slot of their sequence's extent."""
+    seats: list[int]
+    """One for each suffix."""
 
 
 class Runner:
@@ -63,11 +69,13 @@ class Runner:
         for tensor in cache.tensors:
             mark_static(tensor)
 
-        self._padding = Cursor(0, 0, start=cache.padding_slot, length=0, last_offset=0, seed=0)
+        self._padding = Cursor(0, 0, start=cache.padding_slot, length=0, last_offset=0, seed=0, seat=cache.padding_seat)
         self.uses_graphs = uses_flash(device)
         self._batch_sizes = _graph_batch_sizes(batch) if self.uses_graphs else list(range(1, batch + 1))
         self._cursors = torch.tensor([self._padding] * self._batch_sizes[-1], device=device)
-        self._outputs = torch.zeros(self._batch_sizes[-1], MAX_STEPS, 3, device=device)  # of the latest steps
+        routes = model.model_config.route_format
+        values = 3 + (routes.layers * routes.top_k if routes else 0)
+        self._outputs = torch.zeros(self._batch_sizes[-1], MAX_STEPS, values, device=device)  # of the latest steps
         self._released: Released | None = None
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         if self.uses_graphs:
@@ -99,10 +107,10 @@ class Runner:
                 self._capture(warm_up=True)
 
     @torch.no_grad()
-    def prefill(self, groups: Sequence[PrefillGroup]) -> int:
+    def prefill(self, groups: Sequence[PrefillGroup], routing: Routing | None = None) -> int:
         """Run the tokens, each prefix once, and put their keys in the KV cache. Return the FLOPs that this took."""
         pieces = []  # of (tokens, the first position, the first slot)
-        for prefix_start, prefix, suffixes in groups:
+        for prefix_start, prefix, suffixes, _ in groups:
             pieces.append((prefix, 0, prefix_start))
             pieces += [(suffix, len(prefix), start) for start, suffix in suffixes.items()]
         columns = []  # each is [3, tokens]
@@ -110,16 +118,17 @@ class Runner:
             if ids:
                 offsets = np.arange(len(ids))
                 columns.append(np.stack([ids, first_position + offsets, first_slot + offsets]))
-        if not columns:
+        seats = to_device(np.concatenate([group.seats for group in groups]), self._device)
+        if not columns:  # each sequence is a single token, with nothing before it
+            self._cache.clear_seats(seats)
             return 0
         tokens, positions, slots = (to_device(row, self._device) for row in np.concatenate(columns, axis=1))
-        lengths = [(len(prefix), [len(ids) for ids in suffixes.values() if ids]) for _, prefix, suffixes in groups]
-        packed = PackedAttention(lengths, self._device)
-        attention = [PrefillAttention(keys, values, packed, slots) for keys, values in self._cache.layers]
+        layout = [(len(group.prefix), [len(ids) for ids in group.suffixes.values()]) for group in groups]
+        packed = Pack(self._model.model_config, layout, self._device)
         compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
-            self._model.module.model(tokens, positions, attention)
-        return round(self._model.model_config.flops(len(tokens), 0, packed.keys_seen))
+            self._model.module.model(tokens, positions, packed.for_prefill(self._cache.layers, slots, seats), routing)
+        return round(self._model.model_config.flops(len(tokens), 0, packed.attention.keys_seen))
 
     def feed(self, tokens: dict[int, int]) -> None:
         """Set the tokens that decoding starts from. They are keyed by the first slot of their extent."""
@@ -127,7 +136,10 @@ class Runner:
         self._cache.next_tokens[starts] = ids
 
     def decode(self, cursors: Sequence[Cursor], steps: int) -> Callable[[], Tensor]:
-        """Queue the steps. Calling the result waits for the tokens, log-probabilities and entropies [3, B, steps]."""
+        """Queue the steps. Calling the result waits for their values [B, steps, :].
+
+        Those are the new token, its log-probability and the entropy, and then any route of the token that was fed.
+        """
         size = next(size for size in self._batch_sizes if size >= len(cursors))
         padding = [self._padding] * (size - len(cursors))
         padded = np.fromiter(itertools.chain(*cursors, *padding), np.int64)
@@ -135,22 +147,23 @@ class Runner:
         step = self._graphs[size].replay if self.uses_graphs else functools.partial(self._step, size)
         for _ in range(steps):
             step()
-        return to_host(self._outputs[: len(cursors), -steps:].permute(2, 0, 1).contiguous())
+        return to_host(self._outputs[: len(cursors), -steps:].contiguous())
 
     @torch.no_grad()
     def _step(self, size: int) -> None:
         """Sample one token for each of the first `size` cursors, and advance them."""
-        _, prefix_lengths, starts, lengths, last_offsets, seeds = self._cursors[:size].unbind(dim=1)
+        _, prefix_lengths, starts, lengths, last_offsets, seeds, seats = self._cursors[:size].unbind(dim=1)
         positions = prefix_lengths + lengths
         spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
-        slots = None if self.uses_graphs else key_slots(spans)
-        attention = [DecodeAttention(keys, values, spans, slots) for keys, values in self._cache.layers]
-        hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention)
+        attention, routing = for_decoding(self._cache.layers, spans, seats.clone()), Routing()
+        hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention, routing)
         logits = matmul_fp32(self._model.module.head_input(hidden), self._model.module.head_weight.T)
         tokens, logprobs, entropies = sample_tokens(logits, seeds, positions, self._captured_with)
         self._cache.next_tokens[starts] = tokens
         torch.minimum(lengths + 1, last_offsets, out=lengths)
         newest = torch.stack([tokens.float(), logprobs, entropies], dim=1)  # fp32 is exact for ids below 2^24
+        if self._model.model_config.route_format:
+            newest = torch.cat([newest, routing.taken.flatten(1).float()], dim=1)
         self._outputs[:size] = torch.cat([self._outputs[:size, 1:], newest[:, None]], dim=1)
 
     def _capture(self, warm_up: bool) -> None:

@@ -21,6 +21,7 @@ from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
 from minirl.model.inference import InferenceModel
 from minirl.sampler.kv_cache import MIN_HEADROOM, CompletionExtent, Extent, KVCache, slots_needed
+from minirl.sampler.route_recorder import RouteRecorder
 from minirl.sampler.runner import MAX_STEPS, Cursor, PrefillGroup, Runner
 from minirl.sampler.sampling import SamplingParams
 from minirl.sampler.stop_strings import Decode, StopStrings
@@ -67,7 +68,7 @@ class Scheduler:
         self.check_stop = check_stop
         device = softmax.unknown.device
         model = InferenceModel(model_config, dtype, device, config.weights == "int8", shared_base)
-        self._cache = KVCache(model_config, capacity.cache_tokens, dtype, device)
+        self._cache = KVCache(model_config, capacity.cache_tokens, capacity.batch, dtype, device)
         self._runner = Runner(model, self._cache, SamplingParams.of(config, softmax), capacity.batch)
         self._configure(config)
         self.layers = self._runner.layers
@@ -99,6 +100,8 @@ class Scheduler:
         self.config = config
         self._stop_strings = self._search_for(config.stop) if config.stop else None
         self._runner.params = SamplingParams.of(config, self._softmax)
+        routes = self._model_config.route_format if config.routing_replay else None
+        self._recorder = RouteRecorder(routes, self._softmax.unknown.device) if routes else None
 
     def generate(self, episodes: Sequence[Episode], enough: Callable[[], bool] = lambda: False) -> Iterator[Episode]:
         """Go on with the unfinished episodes, in order, and yield each as it ends. Stop once there is `enough`."""
@@ -158,6 +161,7 @@ class Scheduler:
         """Start waiting groups in order, for as long as the batch and the KV cache have room, and return them."""
         admitted: _Batch = {}
         free = self._cache.slots - slots_needed(self._running, _HEADROOM_TO_ADMIT)
+        free_seats = set(range(self._cache.seats)) - {extent.seat for extent in self._running}
         while self._waiting:
             group = self._new_extents(self._waiting[0])
             free -= slots_needed(group, _HEADROOM_TO_ADMIT)
@@ -167,6 +171,8 @@ class Scheduler:
                 self.counts[f"held_back_by_{setting}"] += self._steps_per_decode
                 break
             self._waiting.popleft()
+            for extent in group:
+                extent.seat = free_seats.pop()
             self._running |= group
             admitted |= group
         return admitted
@@ -190,10 +196,13 @@ class Scheduler:
 
     def _prefill(self, admitted: _Batch) -> None:
         with phase("prefill"):
+            by_start = {extent.start: episode for extent, episode in admitted.items()}
             for groups in self._prefill_batches(admitted):
-                self.counts["flops"] += self._runner.prefill(groups)
+                episodes = [[by_start[start] for start in group.suffixes] for group in groups]
+                with self._recorder.prefill(episodes) if self._recorder else contextlib.nullcontext() as routing:
+                    self.counts["flops"] += self._runner.prefill(groups, routing)
                 self.check_stop()
-            self._runner.feed({extent.start: (e.completion_ids or e.prompt_ids)[-1] for extent, e in admitted.items()})
+            self._runner.feed({start: (e.completion_ids or e.prompt_ids)[-1] for start, e in by_start.items()})
 
     def _prefill_batches(self, admitted: _Batch) -> Iterator[list[PrefillGroup]]:
         """Yield all but each sequence's newest token, in batches of at most `prefill_tokens`, or of one sequence."""
@@ -208,9 +217,10 @@ class Scheduler:
                 groups.clear()
                 tokens = 0
             if extent.prefix not in groups:  # each batch needs the prompt again
-                groups[extent.prefix] = PrefillGroup(extent.prefix.start, prefix, {})
+                groups[extent.prefix] = PrefillGroup(extent.prefix.start, prefix, {}, [])
                 tokens += len(prefix)
             groups[extent.prefix].suffixes[extent.start] = suffix
+            groups[extent.prefix].seats.append(extent.seat)
             tokens += len(suffix)
         yield list(groups.values())
 
@@ -220,8 +230,8 @@ class Scheduler:
         keys_seen = 0
         for extent in extents:
             prefix, seed = extent.prefix, self._running[extent].seed
-            last_offset = extent.max_length - 1
-            cursors.append(Cursor(prefix.start, prefix.length, extent.start, extent.length, last_offset, seed))
+            span = prefix.start, prefix.length, extent.start, extent.length
+            cursors.append(Cursor(*span, extent.max_length - 1, seed, extent.seat))
             extent.length = extent.length_after(steps)
             keys_seen += steps * (prefix.length + extent.length)
         tokens = steps * len(extents)
@@ -235,11 +245,14 @@ class Scheduler:
         ended = []
         while len(self._queued) > keep:
             extents, wait_for_results = self._queued.popleft()
-            tokens, logprobs, entropies = wait_for_results()
+            results = wait_for_results()
+            tokens, logprobs, entropies = results[..., :3].unbind(dim=-1)
             rows = zip(tokens.long().tolist(), logprobs.tolist(), entropies.tolist(), strict=True)
-            for extent, row in zip(extents, rows, strict=True):
+            for extent, row, experts in zip(extents, rows, results.numpy()[..., 3:], strict=True):
                 if episode := self._running.get(extent):  # unless it has ended, or been preempted, since it was queued
                     self._extend(episode, extent.max_length, *row)
+                    if self._recorder:
+                        self._recorder.decoded(episode, experts)
                     if episode.finish:
                         ended.append(self._running.pop(extent))
         return ended
@@ -267,8 +280,8 @@ class Scheduler:
 
 
 def _by_prompt(group: list[Episode]) -> list[list[Episode]]:
-    """Divide a group whose episodes have different first observations, and so different prompts."""
-    parts: dict[str, list[Episode]] = {}
+    """Divide a group whose episodes have different first observations, and so different prompts, or routes in them."""
+    parts: dict[tuple[str, int], list[Episode]] = {}
     for episode in group:
-        parts.setdefault(episode.first_observation, []).append(episode)
+        parts.setdefault((episode.first_observation, episode.prompt_routes_hash), []).append(episode)
     return list(parts.values())
