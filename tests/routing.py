@@ -47,19 +47,24 @@ def _routers(model):
     return [module for module in model.modules() if type(module).__name__.endswith("TopKRouter")]
 
 
+def _experts_in(outputs):
+    """A router gives them first or last, by its family and transformers' version."""
+    return next(output for output in outputs if not output.is_floating_point())
+
+
 @contextlib.contextmanager
 def following(model, routes):
     """Inside, a model of transformers takes one sequence by these routes, which lack its last token."""
     routers = _routers(model) if routes else []
 
     def forced(router, inputs, outputs):
-        logits, _, own = outputs
+        logits, own = inputs[0].flatten(0, -2) @ router.weight.T, _experts_in(outputs)
         given = np.frombuffer(routes, np.uint8).reshape(-1, len(routers), router.top_k)[:, routers.index(router)]
         experts = torch.cat([torch.tensor(given).long(), own[-1:]])
         weights = logits.softmax(dim=-1).gather(-1, experts)
         if getattr(router, "norm_topk_prob", True):
             weights = weights / weights.sum(dim=-1, keepdim=True)
-        return logits, weights, experts
+        return (logits, weights, experts) if outputs[2] is own else (experts, weights, logits)
 
     with contextlib.ExitStack() as hooks:
         for router in routers:
@@ -72,7 +77,9 @@ def routes_in_transformers(model, episode):
     chosen = []
     with contextlib.ExitStack() as hooks:
         for router in _routers(model):
-            hooks.enter_context(router.register_forward_hook(lambda _, __, outputs: chosen.append(outputs[2])))
+            hooks.enter_context(
+                router.register_forward_hook(lambda _, __, outputs: chosen.append(_experts_in(outputs)))
+            )
         model(torch.tensor([episode.prompt_ids + episode.completion_ids[:-1]]))
     experts, shared = torch.stack(chosen, dim=1).byte().numpy(), len(episode.prompt_ids) - 1
     return Routes(experts[:shared].tobytes(), bytearray(experts[shared:].tobytes()))

@@ -1,6 +1,7 @@
 """Tiny models, recipes and runs, built on the fly. transformers writes the models, and is their reference."""
 
 import functools
+import inspect
 import json
 import random
 import shutil
@@ -145,9 +146,12 @@ def load(folder, device):
 
 
 def load_reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **plain)
+    code = inspect.getmodule(model)
+    if rule := getattr(code, "torch_chunk_gated_delta_rule", None):  # if fla is installed, it takes that even on a CPU
+        code.torch_chunk_gated_delta_rule = inspect.unwrap(rule)
+    return model
 
 
 def our_name(name):

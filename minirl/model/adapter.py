@@ -31,7 +31,10 @@ VERL_FOLDER = "lora_adapter"  # verl's merger puts the adapter there, beside the
 # All that is fetched from the hub. The weights are last, so a cached copy that has them is whole.
 ADAPTER_FILES = (ADAPTER_CONFIG, NOTES_FILE, *VALUE_HEAD_FILES, *WEIGHT_FILES)
 PEFT_PREFIX = "base_model.model."
-MERGE_ADVICE = "Merge it with PEFT's merge_and_unload, and give the merged folder as the model."
+MERGE_ADVICE = (
+    "Merge it with PEFT's merge_and_unload, and give the merged folder as the model. "
+    "If it was lora.path, give --lora.path '' too."
+)
 # These keys are read below, or say no more than the tensors do, or mattered only to the run that trained them.
 _HARMLESS_KEYS = (
     *("r", "lora_alpha", "use_rslora", "base_model_name_or_path", "revision", "task_type", "auto_mapping"),

@@ -20,9 +20,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# The first whose pairs reach an expert's mean is taken. Each fits the shared memory of a consumer GPU.
+# The first whose pairs reach twice an expert's mean is taken. Each fits the shared memory of a consumer GPU.
 _TILINGS = (
     Tiling(pairs=16, rows=64, channels=128, warps=4, stages=3),
+    Tiling(pairs=32, rows=64, channels=128, warps=4, stages=3),
     Tiling(pairs=64, rows=128, channels=64, warps=4, stages=3),
     Tiling(pairs=128, rows=128, channels=64, warps=4, stages=3),
 )
@@ -35,7 +36,7 @@ def multiply_into(
 ) -> None:
     """Set out [T, top_k, N] to each pair's product. All tensors are contiguous."""
     experts, pairs, rows, width = len(offsets) - 1, order.numel(), out.shape[-1], x.shape[-1]
-    tiling = next((tiling for tiling in _TILINGS if tiling.pairs * experts >= pairs), _TILINGS[-1])
+    tiling = next((tiling for tiling in _TILINGS if tiling.pairs * experts >= 2 * pairs), _TILINGS[-1])
     if scales is not None:  # a tile then has one scale for each row
         tiling = tiling._replace(rows=_INT8_ROWS, channels=weight.shape[-1])
     most_tiles = min(pairs, pairs // tiling.pairs + experts)

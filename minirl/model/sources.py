@@ -27,6 +27,7 @@ from minirl.model.weight_files import has_weights
 from minirl.model.weights import ScalarHead, Weights, find_scalar_head, parameter_shapes
 from minirl.utils.errors import UserError
 
+_ATTENTION_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj")  # every family has these
 _ALL_TARGETS = LoraConfig.targets  # the default, which means whichever of them a model has
 
 
@@ -234,7 +235,11 @@ def with_adapters(model_config: Architecture, role: Role, config: Config, lora: 
     targets = tuple(target for target in lora.targets if target in linears)
     if not targets or (role == "policy" and lora.targets not in (targets, _ALL_TARGETS)):
         lacking = next(target for target in lora.targets if target not in linears)
-        raise UserError(f"The {role} has no {lacking}. Give --lora.targets {' '.join(linears)}, or some of those.")
+        if config.lora.path:
+            other = "its base as --model.path" if role == "policy" else "--critic.path policy"
+            raise UserError(f"The {role} has no {lacking}, which the adapter at lora.path is for. Give {other}.")
+        offered = linears if role == "policy" else _ATTENTION_TARGETS
+        raise UserError(f"The {role} has no {lacking}. Give --lora.targets {' '.join(offered)}, or some of those.")
     return replace(model_config, lora=replace(lora, targets=targets))
 
 

@@ -9,6 +9,7 @@ import torch
 from minirl.cli import main
 from tests import tiny
 from tests.advice.cases import JUDGED, each_change, write
+from tests.model.test_families import SETTINGS
 
 # DPO has a reference, and starts no worker.
 DPO = f"train --model.path model {tiny.supervised('dpo', '.')} --data.eval --run.steps 1"
@@ -102,3 +103,31 @@ def test_a_critics_base_has_to_stay_as_well(run, refusal, other_models):
     assert "Give the first run's as --critic.path" in refusal(line)
     run(f"{line} --critic.path moved")
     assert [line["step"] for line in tiny.Run(Path("anew")).steps] == [2]
+
+
+@pytest.fixture
+def granite(run):
+    """Its MLP has other names than the tiny model's. The adapter `of-mlp` is for the tiny model's."""
+    tiny.write_model(Path("granite"), "granitemoehybrid", **SETTINGS["granitemoehybrid"])
+    tiny.write_adapter(Path("of-mlp"), "model", target_modules=["up_proj"])
+
+
+PPO = "train tiny.toml --algorithm ppo --run.steps 1 --rollout.max-new-tokens 2 --data.eval --critic.path granite"
+
+
+@each_change(
+    [
+        (f"{PPO} --lora.rank 2 --lora.targets up_proj", {}, "v_proj o_proj, or some", [("up_proj", "q_proj")]),
+        (f"{PPO} --lora.path of-mlp", {}, "Give --critic.path policy", ["--critic.path policy"]),
+        (f"{DPO} --model.path granite --lora.path of-mlp", {}, "Give its base as --model.path", ["--model.path model"]),
+    ]
+)
+def test_the_advice_on_targets_that_a_model_lacks_works(granite, follow, line, files, advice, change):
+    assert "The adapter is in" in follow(line, files, advice, change)
+
+
+def test_an_adapter_that_cannot_be_trained_further_serves_once_it_is_merged(follow):
+    tiny.write_adapter(Path("dora"), "model", use_dora=True).merge_and_unload().save_pretrained("merged")
+    tiny.tokenizer_of(Path("model").resolve()).save_pretrained("merged")
+    printed = follow(f"{DPO} --lora.path dora", {}, "give --lora.path '' too", "--model.path merged --lora.path ''")
+    assert "The trained model is in" in printed

@@ -8,12 +8,16 @@ import torch
 from safetensors.torch import load_file
 
 import minirl
-from minirl.episode import Episode
+from minirl.engine.packing import pack
+from minirl.engine.sharded import forward
+from minirl.episode import Episode, Episodes
 from minirl.model import delta_rule
+from minirl.model.compiling import compile_layers
 from minirl.model.mixing import Pack
 from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence
 from minirl.sampler.scheduler import Capacity, Scheduler
 from tests import tiny
+from tests.model.test_attention import GROUPS, make_episodes
 from tests.sampler import test_scheduler as sampling
 
 CPU = torch.device("cpu")
@@ -104,6 +108,31 @@ def test_a_changed_token_moves_only_what_follows_it_in_its_own_sequences(folder)
 
     for index, end in [(3, 107), (74, 75), (75, 77), (106, 107), (107, 116), (117, 123), (118, 119)]:
         assert moved_by(index) == list(range(index, end))
+
+
+def test_in_bf16_a_model_errs_at_most_twice_as_much_as_transformers_does(folder, device):
+    episodes = make_episodes(GROUPS)
+    upstream = torch.randn(sum(episode.length for episode in episodes), generator=torch.Generator().manual_seed(0))
+
+    def with_gradient(model, logprobs):
+        logprobs.backward(upstream.to(logprobs))
+        gradients = sorted((tiny.our_name(name), weight.grad) for name, weight in model.named_parameters())
+        return logprobs, torch.cat([gradient.flatten() for _, gradient in gradients])
+
+    def in_transformers(dtype):
+        model = tiny.load_reference(folder)
+        model.get_input_embeddings().padding_idx = None
+        model.lm_head.register_forward_hook(lambda _, __, logits: logits.float())
+        for weight in model.parameters():
+            weight.data = weight.data.to(dtype)
+        each = [tiny.reference_logprobs(model, e.prompt_ids, e.completion_ids)[e.sampled] for e in episodes]
+        return with_gradient(model, torch.cat(each))
+
+    model, batch = tiny.load(folder, device).bfloat16(), pack(Episodes.of(episodes), range(len(episodes)), device)
+    compile_layers(model.model.layers, device)
+    ours = with_gradient(model, forward(model, batch, sampling.softmax_for(device, 1.0))[0][0])
+    for found, theirs, exact in zip(ours, *map(in_transformers, (torch.bfloat16, torch.float32)), strict=True):
+        assert tiny.error(found, exact) < 2 * tiny.error(theirs, exact)
 
 
 def test_preempted_and_carried_sequences_equal_unbroken_ones(folder, monkeypatch):

@@ -17,7 +17,7 @@ from tests.model.test_transformer import CPU, TOLERANCE, logit_error
 
 PRODUCT_TOLERANCE = {"cpu": 1e-6, "cuda": 5e-3}
 # Tokens, top-k, experts, inputs and outputs. They reach each tiling, with sizes that no tile divides.
-SIZES = [(1, 1, 1, 8, 8), (9, 3, 11, 72, 40), (70, 2, 5, 130, 200), (700, 4, 9, 256, 129)]
+SIZES = [(1, 1, 1, 8, 8), (9, 3, 11, 72, 40), (30, 2, 5, 64, 64), (70, 2, 5, 130, 200), (700, 4, 9, 256, 129)]
 ONE_TENSOR = "model.layers.2.mlp.experts.5.up_proj.weight"
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -57,6 +58,15 @@ SETTINGS = {
 }
 GRPO = "--run.steps 2 --loss.kl-coef 0.1 --data.eval --run.export-dtype float32 --system.micro-batch-tokens 60"
 each_family = pytest.mark.parametrize("family", SETTINGS)
+
+
+@pytest.fixture(autouse=True)
+def beyond_bf16(request):
+    """DeltaNet norms outputs that can be near 0, which magnifies rounding. `test_deltanet.py` has a test in bf16."""
+    params = getattr(request.node, "callspec", SimpleNamespace(params={})).params
+    if params.get("device") == "cuda" and params.get("family", "").startswith("qwen3_5"):
+        reason = "On this model, transformers in bf16 also misses these tolerances."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
 
 @pytest.fixture(scope="module")
