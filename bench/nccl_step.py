@@ -1,6 +1,7 @@
 """Take a workload's steps at full size on two ranks over real NCCL, beside one rank, and print a JSON line for each.
 
     python bench/nccl_step.py [math] [--steps 3] [--section.key=VALUE ...]
+    python bench/nccl_step.py moe --system.reduce=micro_batch    # two whole gradients would not fit
 
 The two ranks gather every block around each use, which is the schedule with the most traffic. They share one GPU and
 talk over loopback sockets, so this tests streams and ordering at a real size, and says nothing of speed. A weight

@@ -12,7 +12,6 @@ _MEDIA_TEXT = re.compile(r"^data:(image|video)/|\.(png|jpe?g|gif|webp|bmp|tiff?|
 
 def refuse_lost_parts(row: Row, prompt: Messages) -> None:
     """Refuse a row with a column that belongs to the prompt by its name, and has text that the prompt lacks."""
-    _refuse_media(row)
     is_chosen = not row.named.keys().isdisjoint(PROMPT_COLUMNS)  # then any other question has been passed over
     parts = [name for name in (*PROMPT_PARTS, *(() if is_chosen else QUESTIONS)) if row.offers(name)]
     if not parts:
@@ -27,7 +26,7 @@ def refuse_lost_parts(row: Row, prompt: Messages) -> None:
         )
 
 
-def _refuse_media(row: Row) -> None:
+def refuse_media(row: Row) -> None:
     """Refuse a row that has a picture. Other text under such a name, as that of a container's image, is a column."""
     for name in filter(row.offers, _MEDIA_COLUMNS):
         if not isinstance(value := row.get(name), str) or _MEDIA_TEXT.search(value[:10_000]):

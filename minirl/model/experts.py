@@ -12,6 +12,7 @@ from minirl.model.expert_product import Assignment, assign, expert_product
 from minirl.model.head import linear_fp32
 from minirl.model.variants import activation
 from minirl.routes import follow
+from minirl.utils.private_torch import mark_static
 
 
 class MixtureOfExperts(nn.Module):
@@ -53,6 +54,7 @@ class Router(nn.Module):
         """Return the experts to use, their weights, and its own choice. The weights are what it learns through."""
         logits = linear_fp32(x, self.weight)  # in 16 bits, many experts would tie
         chosen = self.choose(logits.detach())
+        mark_static(chosen, 1)  # under FSDP2 the compiler would take `top_k` for a variable
         experts = chosen if given is None else follow(given, chosen)
         if self.normalises:
             weights = logits.gather(-1, experts).softmax(dim=-1)

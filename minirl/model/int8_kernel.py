@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 
 # These were the fastest for Qwen2.5-7B's matrices on an H100. Each also fits the shared memory of a consumer GPU.
 _TILINGS = (
-    Tiling(tokens=16, rows=32, warps=2, stages=5, per_processor=5, least_groups=7),
+    Tiling(tokens=16, rows=32, warps=2, stages=3, per_processor=6, least_groups=7),
     Tiling(tokens=32, rows=64, warps=4, stages=3, per_processor=4, least_groups=4),
     Tiling(tokens=64, rows=64, warps=4, stages=3, per_processor=3, least_groups=7),
     Tiling(tokens=128, rows=64, warps=4, stages=3, per_processor=2, least_groups=7),
@@ -81,11 +81,17 @@ def _multiply(
     inputs = x + token.to(tl.int64) * width + channels[:, None]
     total = tl.zeros([tile_rows, tile_tokens], tl.float32)
     first = split * groups // splits
+    is_row = (row < rows) | (rows % tile_rows == 0)  # with whole tiles, the compiler drops the test
     next_scale = tl.load(scales + first * rows + row, mask=row < rows, other=0.0)
     for number in range(first, (split + 1) * groups // splits):
-        is_input = (token < tokens) & (number * group + channels[:, None] < width)
+        is_input = (token < tokens) & ((number * group + channels[:, None] < width) | (width % group == 0))
         xs = tl.load(inputs + number * group, mask=is_input, other=0.0)
-        tile = tl.load(codes + (number * rows + row) * group + channels[None, :], mask=row < rows, other=0)
+        tile = tl.load(
+            codes + (number * rows + row) * group + channels[None, :],
+            mask=is_row,
+            other=0,
+            eviction_policy="evict_first",
+        )
         scale = next_scale  # Triton fetches the two tiles ahead by itself, but nothing as narrow as these
         next_scale = tl.load(scales + (number + 1) * rows + row, mask=(row < rows) & (number + 1 < groups), other=0.0)
         # To scale the tile and add inside the dot is a little faster. But on Hopper, Triton 3.6 then leaves that dot

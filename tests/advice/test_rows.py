@@ -63,6 +63,7 @@ CASES = [
         [("a.txt", "a.csv"), ("a.txt", "a.tsv"), ("a.txt", "a.parquet")],
     ),
     (ROWS, {"a.jsonl": '{"prompt": "é"}'.encode("latin-1")}, "as UTF-8", [{"a.jsonl": '{"prompt": "é"}'}]),
+    (ROWS, rows({"prompt": "w9", "images": ["a.png"]}), "--data.columns images= to hide", ["--data.columns images="]),
     (ROWS, {"a.jsonl": '{"prompt":\n"w9"}'}, "one whole {...} object on each line", [rows(SHORT)]),
     (ROWS, {"a.jsonl": '[{"prompt": "w9"}]\n[]'}, "one array", [{"a.jsonl": '[{"prompt": "w9"}]'}]),
     (CSV, {"a.csv": "prompt,a;b\nw9,1"}, "Put them in quotes", [{"a.csv": '"prompt","a;b"\nw9,1'}]),

@@ -1,7 +1,9 @@
 """DeltaNet in chunks, in packs and in the cache = one sequence at a time, token by token."""
 
 import random
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,6 +17,10 @@ from minirl.model import delta_rule
 from minirl.model.compiling import compile_layers
 from minirl.model.mixing import Pack
 from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence
+from minirl.planner import search
+from minirl.planner.footprint import footprint
+from minirl.planner.plan import Machine, Setup
+from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.scheduler import Capacity, Scheduler
 from tests import tiny
 from tests.model.test_attention import GROUPS, make_episodes
@@ -176,3 +182,28 @@ def test_an_export_keeps_the_vision_and_mtp_weights(folder, tmp_path):
     source = load_file(folder / "model.safetensors")
     assert {"mtp.norm.weight", "model.visual.pos_embed.weight"} <= source.keys() == saved.keys()
     assert all(torch.equal(saved[name], source[name]) for name in source)
+
+
+def test_the_plan_counts_the_caches_states(folder):
+    config = minirl.configure(settings={"model.path": folder, "system.decode_batch": 5, "rollout.max_new_tokens": 9})
+    model_config = tiny.model_config_of(folder)
+    plan = search.make_plan(setup := Setup(config, {"policy": model_config}, Machine.described(1, 1, 80, 99), 20))
+    cache = KVCache(model_config, plan.kv_pool_tokens - 1, 5, plan.torch_dtype, torch.device("meta"))
+    planned = footprint(setup, plan).phases["rollout"]
+    assert 0 < planned["states"] == sum(tensor.nbytes for tensor in cache.tensors) - planned["kv_pool"]
+
+
+@pytest.mark.parametrize(
+    ("has_fla", "triton", "generation", "advice"),
+    [
+        (False, "3.7.1", 9, "pip install fla-core"),
+        (True, "3.6.0+git1", 9, "pip install 'triton>=3.7.1'"),
+        (True, "3.7.1", 9, None),
+        (True, "3.6.0", 8, None),
+    ],
+)
+def test_the_start_says_what_flas_kernels_lack(monkeypatch, has_fla, triton, generation, advice):
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__spec__="found") if has_fla else None)
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (generation, 0))
+    assert [advice in warning for warning in delta_rule.slow_scan_warnings()] == [True] * bool(advice)

@@ -94,8 +94,8 @@ def test_an_off_by_one_in_positions_is_noticed(folder, device, monkeypatch):
     model = sampler._runner._model.module.model
     forward = model.forward
 
-    def prefill_one_early(tokens, positions, attention):
-        return forward(tokens, positions - int(hasattr(attention[0], "packed")), attention)
+    def prefill_one_early(tokens, positions, attention, routing):
+        return forward(tokens, positions - int(hasattr(attention[0], "packed")), attention, routing)
 
     monkeypatch.setattr(model, "forward", prefill_one_early)
     assert error_against_transformers(folder, generate(sampler)) > 2 * TOLERANCE[device.type]
