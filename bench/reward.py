@@ -17,3 +17,7 @@ def slow_parity(completion: str) -> float:
 def right_sum(completion: str, answer: str) -> float:
     """For `arithmetic.py`: 1 if the working ends with the right total."""
     return float(completion.endswith(f"#{answer}"))
+
+
+def reply(completion: str, words: int) -> str:
+    return " ".join(["w9"] * int(words))

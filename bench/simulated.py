@@ -24,6 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from minirl import launch, recipe
 from minirl.config import Config
+from minirl.data.examples import Example
 from minirl.engine.ranks import Ranks
 from minirl.episode import Episodes
 from minirl.utils.errors import UserError
@@ -51,8 +52,8 @@ class Simulated(Ranks):
         return values[:1]
 
     def all_gather_lists(self, items: list[Any]) -> list[Any]:
-        """Repeat a reward model's tokens for every episode. A model's outputs on the other ranks are left at 0."""
-        return [items[0]] * len(shared) if isinstance(items[0], np.ndarray) else items
+        """Repeat an example, or a reward model's tokens, for all. A model's outputs on other ranks are left at 0."""
+        return [items[0]] * len(shared) if isinstance(items[0], np.ndarray | Example) else items
 
 
 def all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: Any) -> None:

@@ -85,8 +85,8 @@ def test_rl_on_the_gpu_equals_the_plain_loop_on_peft(train, folder, adapter, fla
 
 @pytest.mark.parametrize("algorithm", ["sft", "reward_model"])
 def test_supervised_runs_equal_the_plain_loop_on_peft(train, folder, tmp_path, monkeypatch, algorithm):
-    drawn, for_step = [], Examples.for_step
-    monkeypatch.setattr(Examples, "for_step", lambda *x: drawn.append(for_step(*x)) or drawn[-1])
+    drawn, read = [], Examples.read
+    monkeypatch.setattr(Examples, "read", lambda *x: drawn.append(read(*x)) or drawn[-1])
     run = train(*LORA, *tiny.supervised(algorithm, tmp_path).split())
     held_out = [json.loads(line) for line in (tmp_path / f"{algorithm}-eval.jsonl").read_text().splitlines()]
     rows = [[example.row.columns for example in step] for step in drawn]

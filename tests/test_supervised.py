@@ -17,13 +17,13 @@ from tests import plain, tiny
 @pytest.fixture
 def drawn(monkeypatch):
     """The rows of each step."""
-    steps, for_step = [], Examples.for_step
+    steps, read = [], Examples.read
 
     def recording(*arguments):
-        steps.append([example.row.columns for example in for_step(*arguments)])
-        return for_step(*arguments)
+        steps.append([example.row.columns for example in read(*arguments)])
+        return read(*arguments)
 
-    monkeypatch.setattr(Examples, "for_step", recording)
+    monkeypatch.setattr(Examples, "read", recording)
     return steps
 
 

@@ -89,13 +89,17 @@ class Examples(Dataset[Example]):
         total = int(sizes.sum())
         return min(total, math.ceil(total / self.steps_per_epoch) + int(sizes.max()))
 
-    def for_step(self, step: int, seed: int) -> list[Example]:
+    def read(self, numbers: Sequence[int]) -> list[Example]:
+        """Return the examples that these rows become, without those that are dropped."""
+        return list(filter(None, self._items(numbers)))
+
+    def rows_in_step(self, step: int, seed: int) -> list[int]:
         steps = self.steps_per_epoch
         epoch, part = divmod(step - 1, steps)
         order = self._order(seed, epoch)
         starts = np.concatenate([[0], self._sizes(order).cumsum()])
         first, last = starts.searchsorted([math.ceil(int(starts[-1]) * n / steps) for n in (part, part + 1)])
-        return list(filter(None, self._items(order[first:last].tolist())))
+        return order[first:last].tolist()
 
     @property
     def _cut_by_tokens(self) -> bool:

@@ -19,9 +19,10 @@ from minirl.engine.rounded_gather import gather_rounded, shard_of
 from minirl.engine.schedule import ParallelConfig, Schedule
 from minirl.episode import Episodes, MicroBatch, Sequences
 from minirl.model.architecture import Architecture
+from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
 from minirl.model.head import Softmax
-from minirl.model.mixing import Pack
+from minirl.model.mixing import for_training
 from minirl.model.rounding import ShardRounder
 from minirl.model.start import Start
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta, set_parameters
@@ -213,9 +214,9 @@ def _gather_in_turn(units: Sequence[FSDPModule]) -> Iterator[FSDPModule]:
 
 def forward(module: LanguageModel | ScalarModel, batch: MicroBatch, softmax: Softmax) -> tuple[tuple[Tensor, ...], int]:
     """Return the head's outputs for a micro-batch, and the FLOPs that they took."""
-    packed = Pack(module.model.model_config, batch.layout, batch.tokens.device)
-    flops = module.model.model_config.flops(len(batch.tokens), len(batch.targets), packed.attention.keys_seen)
-    inputs = batch.tokens, batch.positions, packed.for_training(), batch.output_index
+    model_config, attention = module.model.model_config, PackedAttention(batch.layout, batch.tokens.device)
+    flops = model_config.flops(len(batch.tokens), len(batch.targets), attention.keys_seen)
+    inputs = batch.tokens, batch.positions, for_training(model_config, attention), batch.output_index
     if isinstance(module, ScalarModel):
         return module(*inputs), round(flops)
     return module(*inputs, batch.targets, softmax, batch.routing), round(flops)

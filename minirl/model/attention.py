@@ -31,24 +31,12 @@ def uses_flash(device: torch.device) -> bool:
     return device.type == "cuda" and torch.backends.cuda.flash_sdp_enabled()
 
 
-class PackedAttention:
-    """Attention for groups, each given as (the length of its prefix, the lengths of its suffixes)."""
+class GatheredAttention:
+    """Attention for consecutive runs of queries. Each has its own rows of the keys, of which the last are its own."""
 
-    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
+    def __init__(self, query_lengths: list[int], keys: Sequence[np.ndarray], device: torch.device) -> None:
         self.flash = uses_flash(device)
-        self.query_lengths: list[int] = []
-        keys = []
-        start = 0
-        for prefix_length, suffix_lengths in groups:
-            prefix = np.arange(start, start + prefix_length)
-            start += prefix_length
-            if prefix_length:
-                self.query_lengths.append(prefix_length)
-                keys.append(prefix)
-            for length in suffix_lengths:
-                self.query_lengths.append(length)
-                keys.append(np.concatenate([prefix, np.arange(start, start + length)]))
-                start += length
+        self.query_lengths = query_lengths
         self.key_lengths = [len(indices) for indices in keys]
         self.key_rows = to_device(np.concatenate(keys), device)
         self.cu_seqlens_q = to_device(np.cumsum([0, *self.query_lengths], dtype=np.int32), device)
@@ -73,6 +61,26 @@ class PackedAttention:
         return torch.cat([_attend_one(*sequence, window) for sequence in sequences])
 
 
+class PackedAttention(GatheredAttention):
+    """Attention for groups, each given as (the length of its prefix, the lengths of its suffixes)."""
+
+    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
+        query_lengths, keys = [], []
+        start = 0
+        for prefix_length, suffix_lengths in groups:
+            prefix = np.arange(start, start + prefix_length)
+            start += prefix_length
+            if prefix_length:
+                query_lengths.append(prefix_length)
+                keys.append(prefix)
+            for length in suffix_lengths:
+                query_lengths.append(length)
+                keys.append(np.concatenate([prefix, np.arange(start, start + length)]))
+                start += length
+        super().__init__(query_lengths, keys, device)
+        self.groups = groups
+
+
 def _attend_one(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
     """Return causal attention for one sequence, whose last query lines up with its last key."""
     prefix_length, slides, mask = len(k) - len(q), 0 < window < len(k), None
@@ -85,16 +93,16 @@ def _attend_one(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
 
 @dataclass
 class PrefillAttention:
-    """Packed attention that also puts the keys and values in `slots` of one layer's KV cache."""
+    """Attention that puts the new keys and values in `slots` of one layer's KV cache, and then reads all from there."""
 
     keys: Tensor  # [S, G, d]
     values: Tensor
-    packed: PackedAttention
+    gathered: GatheredAttention
     slots: Tensor  # [T]
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         self.keys[self.slots], self.values[self.slots] = k, v
-        return self.packed(q, k, v, window)
+        return self.gathered(q, self.keys, self.values, window)
 
 
 @dataclass

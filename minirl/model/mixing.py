@@ -4,6 +4,7 @@ Attention caches keys and values in a slot for each token. DeltaNet caches a tai
 sequence. The sampler hands out slots and seats, and only this file knows which layers use which.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,11 +12,18 @@ import torch
 from torch import Tensor
 
 from minirl.model.architecture import Architecture, AttentionSpec, DeltaNetSpec
-from minirl.model.attention import Attention, DecodeAttention, PackedAttention, PrefillAttention, key_slots, uses_flash
-from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence, PrefillRecurrence, Recurrence
+from minirl.model.attention import (
+    Attention,
+    DecodeAttention,
+    GatheredAttention,
+    PackedAttention,
+    PrefillAttention,
+    key_slots,
+    uses_flash,
+)
+from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence, PrefillRecurrence, Recurrence, SeatedRuns
 
 Mixing = Attention | Recurrence
-Layout = Sequence[tuple[int, Sequence[int]]]  # for each group, the length of its prefix and those of its suffixes
 
 
 class KeyCache(NamedTuple):
@@ -41,26 +49,24 @@ def new_cache(
     return StateCache(tails, tails.new_zeros(seats, *spec.state_shape, dtype=torch.float32))
 
 
-class Pack:
-    """The mixing for packed groups. All layers of a kind share its indices."""
+def for_training(model_config: Architecture, attention: PackedAttention) -> list[Mixing]:
+    """Return each layer's mixing for the attention's packed groups. All layers of a kind share one."""
+    specs, device = [layer.mixer for layer in model_config.layers], attention.key_rows.device
+    recurrence = functools.cache(lambda conv_size: PackedRecurrence(attention.groups, conv_size, device))
+    return [recurrence(spec.conv_size) if isinstance(spec, DeltaNetSpec) else attention for spec in specs]
 
-    def __init__(self, model_config: Architecture, layout: Layout, device: torch.device) -> None:
-        self.attention = PackedAttention([(prefix, list(filter(None, own))) for prefix, own in layout], device)
-        self._specs = [layer.mixer for layer in model_config.layers]
-        conv_sizes = {spec.conv_size for spec in self._specs if isinstance(spec, DeltaNetSpec)}
-        self._recurrences = {size: PackedRecurrence(layout, size, device) for size in conv_sizes}
 
-    def for_training(self) -> list[Mixing]:
-        return [self._recurrences[x.conv_size] if isinstance(x, DeltaNetSpec) else self.attention for x in self._specs]
-
-    def for_prefill(self, caches: Sequence[LayerCache], slots: Tensor, seats: Tensor) -> list[Mixing]:
-        """Each token has one of the `slots`, and each suffix one of the `seats`."""
-        return [
-            PrefillRecurrence(*cache, self._recurrences[cache.tails.shape[1] + 1], seats)
-            if isinstance(cache, StateCache)
-            else PrefillAttention(*cache, self.attention, slots)
-            for cache in caches
-        ]
+def for_prefill(
+    caches: Sequence[LayerCache], attention: GatheredAttention, slots: Tensor, seats: Sequence[Sequence[int]]
+) -> list[Mixing]:
+    """Each token has one of the `slots`, and each of the attention's runs has the `seats` of its sequences."""
+    runs = functools.cache(lambda tail_size: SeatedRuns(attention.query_lengths, seats, tail_size, slots.device))
+    return [
+        PrefillRecurrence(*cache, runs(cache.tails.shape[1]))
+        if isinstance(cache, StateCache)
+        else PrefillAttention(*cache, attention, slots)
+        for cache in caches
+    ]
 
 
 def for_decoding(caches: Sequence[LayerCache], spans: Tensor, seats: Tensor) -> list[Mixing]:

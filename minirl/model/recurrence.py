@@ -34,52 +34,48 @@ class PackedRecurrence:
     """The recurrence for groups, each given as (the length of its prefix, the lengths of its suffixes)."""
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], conv_size: int, device: torch.device) -> None:
-        prefixes, suffixes, owners, windows, tails = [], [], [], [], []
+        prefixes, suffixes, owners, windows = [], [], [], []
         start = 0
-
-        def follow(tail: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-            """Take the next tokens of the pack, which follow this tail. Return them and their own tail."""
-            nonlocal start
-            tokens, start = np.arange(start, start + length), start + length
-            history = np.concatenate([tail, tokens])
-            windows.append(history[np.arange(length)[:, None] + np.arange(conv_size)])
-            return tokens, history[length:]
-
         for number, (prefix_length, suffix_lengths) in enumerate(groups):
-            prefix, prefix_tail = follow(np.full(conv_size - 1, _NOTHING), prefix_length)
-            prefixes.append(prefix)
+            prefixes.append(np.arange(start, start + prefix_length))
+            prefix_windows, tail = _windows(np.full(conv_size - 1, _NOTHING), prefixes[-1])
+            windows.append(prefix_windows)
+            start += prefix_length
             for length in suffix_lengths:
-                suffix, tail = follow(prefix_tail, length)
-                suffixes.append(suffix)
-                tails.append(tail)
+                suffixes.append(np.arange(start, start + length))
+                windows.append(_windows(tail, suffixes[-1])[0])
                 owners.append(number)
+                start += length
         self._windows = to_device(np.concatenate(windows), device)
-        self._tails = to_device(np.array(tails, np.int64).reshape(len(tails), conv_size - 1), device)
         self._prefixes, self._suffixes = _Pieces(prefixes, device), _Pieces(suffixes, device)
         self._owners = to_device(np.array(owners, np.int64), device)
         self._places = to_device(np.argsort(np.concatenate([*prefixes, *suffixes])), device)
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        padded = F.pad(x.float(), (0, 0, 0, 1))
-        terms = (padded[self._windows[:, tap]] * weight[:, tap] for tap in range(weight.shape[1]))
-        return functools.reduce(torch.add, terms)
+        return _convolve(F.pad(x, (0, 0, 0, 1)), self._windows, weight)
 
     @torch.compiler.disable
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         # It is run again in the backward pass, since it would otherwise keep a state for each sequence or each chunk.
-        return checkpoint(self.with_states, q, k, v, log_decay, beta, use_reentrant=False, preserve_rng_state=False)[0]
+        return checkpoint(self._delta_rule, q, k, v, log_decay, beta, use_reentrant=False, preserve_rng_state=False)
 
-    def with_states(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the outputs, and the last state of each suffix."""
+    def _delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         inputs = q, k, v, log_decay, beta
         empty = log_decay.new_zeros(self._prefixes.count, v.shape[1], k.shape[2], v.shape[2])
         in_prefixes, states = self._prefixes.run(inputs, empty)
-        in_suffixes, states = self._suffixes.run(inputs, states[self._owners])
-        return torch.cat([in_prefixes, in_suffixes]).index_select(0, self._places), states
+        in_suffixes, _ = self._suffixes.run(inputs, states[self._owners])
+        return torch.cat([in_prefixes, in_suffixes]).index_select(0, self._places)
 
-    def tails(self, x: Tensor) -> Tensor:
-        """Return the rows of x that each suffix's next token will be convolved with."""
-        return F.pad(x, (0, 0, 0, 1))[self._tails]
+
+def _windows(tail: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Given the rows of some tokens and of the tail before them, return the rows that each reads, and the new tail."""
+    history = np.concatenate([tail, tokens])
+    return history[np.arange(len(tokens))[:, None] + np.arange(len(tail) + 1)], history[len(tokens) :]
+
+
+def _convolve(rows: Tensor, windows: Tensor, weight: Tensor) -> Tensor:
+    rows = rows.float()
+    return functools.reduce(torch.add, (rows[windows[:, tap]] * weight[:, tap] for tap in range(weight.shape[1])))
 
 
 class _Pieces:
@@ -99,22 +95,42 @@ class _Pieces:
         return output, states.index_copy(0, self._filled, last_states)
 
 
+class SeatedRuns:
+    """The indices for a prefill's runs of tokens. Each goes on from the first of its seats, and ends in all of them."""
+
+    def __init__(
+        self, lengths: list[int], seats: Sequence[Sequence[int]], tail_size: int, device: torch.device
+    ) -> None:
+        self.scan = delta_rule.Scan(lengths, device)
+        self.first_seats = to_device(np.array([own[0] for own in seats]), device)
+        self.all_seats = to_device(np.concatenate(seats), device)
+        owners = np.arange(len(seats)).repeat(list(map(len, seats)))
+        self.owners = to_device(owners, device)
+        # The convolution reads the new tokens' rows, followed by those of the runs' old tails.
+        tokens = np.split(np.arange(sum(lengths)), np.cumsum(lengths[:-1]))
+        old_tails = sum(lengths) + np.arange(len(lengths) * tail_size).reshape(len(lengths), tail_size)
+        windows, new_tails = zip(*map(_windows, old_tails, tokens), strict=True)
+        self.windows = to_device(np.concatenate(windows), device)
+        self.new_tails = to_device(np.stack(new_tails)[owners], device)
+
+
 @dataclass
 class PrefillRecurrence:
-    """A packed recurrence that also leaves each sequence's tail and state in its seat of one layer's cache."""
+    """The recurrence for runs of new tokens. It advances their sequences' seats of one layer's cache."""
 
     tails: Tensor  # [seats, conv_size - 1, C]
     states: Tensor  # [seats, H, key_dim, value_dim]
-    packed: PackedRecurrence
-    seats: Tensor  # one for each suffix
+    runs: SeatedRuns
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        self.tails[self.seats] = self.packed.tails(x)
-        return self.packed.convolve(x, weight)
+        rows = torch.cat([x, self.tails[self.runs.first_seats].flatten(0, 1)])
+        self.tails[self.runs.all_seats] = rows[self.runs.new_tails]
+        return _convolve(rows, self.runs.windows, weight)
 
     @torch.compiler.disable
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        output, self.states[self.seats] = self.packed.with_states(q, k, v, log_decay, beta)
+        output, states = self.runs.scan.run(q, k, v, log_decay, beta, self.states[self.runs.first_seats])
+        self.states[self.runs.all_seats] = states[self.runs.owners]
         return output
 
 

@@ -48,6 +48,8 @@ def in_a_step(setup: Setup, plan: Plan) -> list[Collective]:
         return [*rows, Collective(phase, "all-to-all", "routes")] if setup.replayed_routes else []
 
     rows = [Collective("data", "meeting", "errors in the step's rows")]
+    if not setup.samples:
+        rows.append(Collective("data", "meeting", "their tokens"))
     if setup.config.rollout.extra_groups:
         rows += fetching_routes("routes")
     if setup.samples:

@@ -16,6 +16,7 @@ from minirl.model.head import chunk_tokens
 from minirl.model.int8 import CHUNK_ELEMENTS as INT8_CHUNK_ELEMENTS
 from minirl.planner.plan import Plan, Setup
 from minirl.rollout.evaluation import ROUND_TOKENS
+from minirl.sampler.prefill import KEYS_PER_TOKEN as PREFILL_KEYS_PER_TOKEN
 from minirl.sampler.sampling import TILE
 from minirl.utils.memory import GIB
 
@@ -176,9 +177,9 @@ class _Memory:
     def rollout(self) -> Bytes:
         """Count the largest of a prefill, a move within the KV cache, the sampler's refresh, and fusing a layer."""
         setup, plan, sizes = self._setup, self._plan, self._setup.sizes["policy"].sharded
-        longest, group_size = setup.longest_sampled, max(setup.config.rollout.group_size, setup.eval_rollout.group_size)
-        tokens = min(max(plan.micro_batch_tokens, longest), plan.decode_batch * longest)
-        gathered_keys = min(tokens * group_size, plan.decode_batch * longest)
+        longest = setup.longest_sampled
+        tokens = min(plan.micro_batch_tokens, plan.decode_batch * longest)
+        gathered_keys = min(max(PREFILL_KEYS_PER_TOKEN * plan.micro_batch_tokens, longest), plan.decode_batch * longest)
         prefill = max(
             tokens * (4 * (layer.hidden_size + layer.active_size) + _pair_outputs(layer))
             + gathered_keys * 2 * layer.mixer.kv_size

@@ -82,7 +82,7 @@ def plan_to_sample(setup: Setup, section: str = "rollout") -> Plan:
             f"{setup.machine.host_bytes / GIB:.1f}. Lower --samples or --{section}.max-new-tokens."
         )
     lean = next(_candidates(setup, lean=True))
-    lean = replace(lean, micro_batch_tokens=max(_MICRO_BATCH_TOKENS[setup.machine.device][2], setup.longest))
+    lean = replace(lean, micro_batch_tokens=_MICRO_BATCH_TOKENS[setup.machine.device][2])
     given = setup.config.system.sampler_memory
     tenures: list[Tenure] = ["keep", "release"] if given == "auto" else [given]
     for (batch, cache_tokens), tenure in itertools.product(reversed(_sampler_sizes(setup)), tenures):

@@ -1,7 +1,7 @@
 """Keeps all of a rank's episodes of several turns going at once.
 
 When a turn ends, its episode leaves the batch, and the others decode on. Once it has its reply, it goes back to the
-front of the sampler's queue, and its keys are computed again from its ids.
+front of the sampler's queue, and finds its keys still in the cache, unless their room was needed.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class Conversations:
     def generate(self, has_enough: Callable[[], bool]) -> Iterator[Episode]:
         """Yield each episode as it ends, as the sampler's `generate` does, with a reply after each turn."""
         environment, sampler = self._environment, self._sampler
-        sampler.max_turn_tokens = environment.config.max_turn_tokens
+        sampler.max_turn_tokens, sampler.expects_turns = environment.config.max_turn_tokens, True
         if environment.config.concurrency != "auto":  # partial rollouts must not hold an evaluation's places
             environment.close_all_but(self._not_started)
         while (self._not_started or self._lives) and not has_enough():
@@ -60,6 +60,7 @@ class Conversations:
                 future = next(self._lives[episode.seed])
             except StopIteration:
                 del self._lives[episode.seed]
+                self._sampler.forget(episode)
                 continue
             if future:
                 self._with_workers[episode.seed] = episode

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from minirl.model.architecture import Architecture
 from minirl.model.mixing import KeyCache, StateCache, new_cache
@@ -28,6 +27,12 @@ class Extent:
     start: int = 0
     capacity: int = 0
     """The slots that it has been given, from `start` on. It is 0 until the extent has a place."""
+    cached: int = 0
+    """How many of its first slots needed no prefill when it joined the batch, because they had been kept."""
+
+    @property
+    def slots(self) -> np.ndarray:
+        return np.arange(self.start, self.start + self.length)
 
     def length_after(self, tokens: int) -> int:
         return min(self.max_length, self.length + tokens)
@@ -64,9 +69,12 @@ class KVCache:
         headroom = max(MIN_HEADROOM, free // (2 * len(completions)))  # the other half is for those yet to come
         return self._move(outgrown, set(extents) - set(outgrown), headroom) or self._move(extents, (), headroom)
 
-    def clear_seats(self, seats: Tensor) -> None:
-        for tensor in itertools.chain(*(layer for layer in self.layers if isinstance(layer, StateCache))):
-            tensor.index_fill_(0, seats, 0)
+    def clear_seats(self, seats: Sequence[int]) -> None:
+        """Make these seats' states those of a sequence with no tokens."""
+        if tensors := [tensor for layer in self.layers if isinstance(layer, StateCache) for tensor in layer]:
+            index = to_device(np.array(seats), self.next_tokens.device)
+            for tensor in tensors:
+                tensor.index_fill_(0, index, 0)
 
     def _move(self, extents: Sequence[Extent], staying: Collection[Extent], headroom: int) -> bool:
         """Move each extent into the first gap that holds it. If one finds no gap, move none and return False."""
@@ -82,10 +90,11 @@ class KVCache:
             starts[extent] = gap[0]
             gap[0] += capacity
 
-        placed = [extent for extent in extents if extent.capacity]
-        if placed:
-            old_slots = np.concatenate([extent.start + np.arange(extent.length) for extent in placed])
-            new_slots = np.concatenate([starts[extent] + np.arange(extent.length) for extent in placed])
+        # One that has come back with a reply can be longer than its old place.
+        filled = {extent: np.arange(min(extent.length, extent.capacity)) for extent in extents if extent.capacity}
+        if filled:
+            old_slots = np.concatenate([extent.start + offsets for extent, offsets in filled.items()])
+            new_slots = np.concatenate([starts[extent] + offsets for extent, offsets in filled.items()])
             old, new = to_device(np.stack([old_slots, new_slots]), self.next_tokens.device)
             for tensor in [self.next_tokens, *self._by_slot]:
                 tensor[new] = tensor[old]  # by way of a copy, so the two may overlap

@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.model.attention import uses_flash
+from minirl.model.attention import GatheredAttention, uses_flash
 from minirl.model.compiling import compile_layers
 from minirl.model.head import matmul_fp32
 from minirl.model.inference import InferenceModel
-from minirl.model.mixing import Pack, for_decoding
+from minirl.model.mixing import for_decoding, for_prefill
 from minirl.routes import Routing
 from minirl.sampler.kv_cache import KVCache
+from minirl.sampler.prefill import Chunk
 from minirl.sampler.sampling import SamplingParams, sample_tokens
 from minirl.utils.memory import Released, to_device, to_host
 from minirl.utils.phases import phase
@@ -42,17 +43,6 @@ class Cursor(NamedTuple):
     """`length` stops here, so that a row which decodes past its end stays in its extent."""
     seed: int
     seat: int
-
-
-class PrefillGroup(NamedTuple):
-    """The tokens that some sequences share, and those that follow in each."""
-
-    prefix_start: int
-    prefix: list[int]
-    suffixes: dict[int, list[int]]
-    """They are keyed by the first slot of their sequence's extent."""
-    seats: list[int]
-    """One for each suffix."""
 
 
 class Runner:
@@ -107,28 +97,17 @@ class Runner:
                 self._capture(warm_up=True)
 
     @torch.no_grad()
-    def prefill(self, groups: Sequence[PrefillGroup], routing: Routing | None = None) -> int:
-        """Run the tokens, each prefix once, and put their keys in the KV cache. Return the FLOPs that this took."""
-        pieces = []  # of (tokens, the first position, the first slot)
-        for prefix_start, prefix, suffixes, _ in groups:
-            pieces.append((prefix, 0, prefix_start))
-            pieces += [(suffix, len(prefix), start) for start, suffix in suffixes.items()]
-        columns = []  # each is [3, tokens]
-        for ids, first_position, first_slot in pieces:
-            if ids:
-                offsets = np.arange(len(ids))
-                columns.append(np.stack([ids, first_position + offsets, first_slot + offsets]))
-        seats = to_device(np.concatenate([group.seats for group in groups]), self._device)
-        if not columns:  # each sequence is a single token, with nothing before it
-            self._cache.clear_seats(seats)
-            return 0
-        tokens, positions, slots = (to_device(row, self._device) for row in np.concatenate(columns, axis=1))
-        layout = [(len(group.prefix), [len(ids) for ids in group.suffixes.values()]) for group in groups]
-        packed = Pack(self._model.model_config, layout, self._device)
+    def prefill(self, chunks: Sequence[Chunk], routing: Routing | None = None) -> int:
+        """Run the chunks, and put their keys in the KV cache. Return the FLOPs that this took."""
+        columns = [(x.tokens, np.arange(x.first_position, len(x.slots)), x.slots[x.first_position :]) for x in chunks]
+        tokens, positions, slots = (to_device(np.concatenate(row), self._device) for row in zip(*columns, strict=True))
+        lengths, seats = [len(x.tokens) for x in chunks], [[extent.seat for extent in x.owners] for x in chunks]
+        attention = GatheredAttention(lengths, [chunk.slots for chunk in chunks], self._device)
+        mixing = for_prefill(self._cache.layers, attention, slots, seats)
         compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
-            self._model.module.model(tokens, positions, packed.for_prefill(self._cache.layers, slots, seats), routing)
-        return round(self._model.model_config.flops(len(tokens), 0, packed.attention.keys_seen))
+            self._model.module.model(tokens, positions, mixing, routing)
+        return round(self._model.model_config.flops(len(tokens), 0, attention.keys_seen))
 
     def feed(self, tokens: dict[int, int]) -> None:
         """Set the tokens that decoding starts from. They are keyed by the first slot of their extent."""

@@ -10,7 +10,7 @@ import functools
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +20,11 @@ from minirl.episode import Episode, by_group
 from minirl.model.architecture import Architecture
 from minirl.model.head import Softmax
 from minirl.model.inference import InferenceModel
+from minirl.sampler.kept_keys import KeptKeys
 from minirl.sampler.kv_cache import MIN_HEADROOM, CompletionExtent, Extent, KVCache, slots_needed
+from minirl.sampler.prefill import prefill_batches
 from minirl.sampler.route_recorder import RouteRecorder
-from minirl.sampler.runner import MAX_STEPS, Cursor, PrefillGroup, Runner
+from minirl.sampler.runner import MAX_STEPS, Cursor, Runner
 from minirl.sampler.sampling import SamplingParams
 from minirl.sampler.stop_strings import Decode, StopStrings
 from minirl.utils.errors import Diverged
@@ -64,6 +66,7 @@ class Scheduler:
         self._search_for = functools.lru_cache(lambda strings: StopStrings(strings, decode))  # each learns as it goes
         self._end_ids = set(end_ids)
         self.max_turn_tokens = 0  # above 0, the most tokens after an episode's last observation
+        self.expects_turns = False  # whether an episode that has ended may be added again, with a reply
         self._capacity = capacity
         self.check_stop = check_stop
         device = softmax.unknown.device
@@ -77,6 +80,7 @@ class Scheduler:
         self._decodes_ahead = 1 if self._runner.uses_graphs else 0
         self._waiting: deque[list[Episode]] = deque()
         self._running: _Batch = {}
+        self._kept = KeptKeys()
         self._queued: deque[_Queued] = deque()  # decodes whose results the host has yet to read
 
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -138,7 +142,13 @@ class Scheduler:
         ended = self._drain(keep=0)
         self._waiting.clear()
         self._running.clear()
+        self._kept.clear()
+        self.expects_turns = False
         return ended
+
+    def forget(self, episode: Episode) -> None:
+        """Free any keys that were kept for an episode's next turn."""
+        self._kept.forget(episode)
 
     def _split_to_fit(self, group: list[Episode]) -> list[list[Episode]]:
         """Keep a group whole, so that it shares one prefill, unless even an idle sampler could not hold all of it."""
@@ -152,8 +162,9 @@ class Scheduler:
     def _schedule(self) -> None:
         """Decide which sequences run next, and see that the KV cache has their keys and room for more."""
         admitted = self._admit() if self._waiting else {}
-        while not self._cache.allocate(self._running, self._steps_per_decode):
-            self._preempt()
+        while not self._cache.allocate([*self._running, *self._kept.extents], self._steps_per_decode):
+            if not self._kept.evict_oldest():
+                self._preempt()
         if admitted:
             self._prefill(admitted)
 
@@ -170,9 +181,12 @@ class Scheduler:
                 setting = "decode_batch" if batch_is_full else "kv_pool_tokens"
                 self.counts[f"held_back_by_{setting}"] += self._steps_per_decode
                 break
-            self._waiting.popleft()
-            for extent in group:
+            episodes = self._waiting.popleft()
+            for extent, episode in group.items():
                 extent.seat = free_seats.pop()
+                self._kept.forget(episode)
+            if self._recorder:
+                self._recorder.admit(episodes)
             self._running |= group
             admitted |= group
         return admitted
@@ -184,9 +198,13 @@ class Scheduler:
 
     def _new_extents(self, group: list[Episode]) -> _Batch:
         # The newest token has no slot until it is fed. So the prompt's last one is in each completion's extent.
-        prefix_length = len(group[0].prompt_ids) - 1
-        prefix = Extent(max_length=prefix_length, length=prefix_length)
-        return {CompletionExtent(self._max_length(e), len(e.completion_ids), prefix=prefix): e for e in group}
+        prefix_length, kept = len(group[0].prompt_ids) - 1, list(map(self._kept.find, group))
+        prefix = next((extent.prefix for extent in kept if extent), Extent(prefix_length, prefix_length))
+        extents: _Batch = {}
+        for old, episode in zip(kept, group, strict=True):
+            new = CompletionExtent(self._max_length(episode), len(episode.completion_ids), prefix=prefix)
+            extents[replace(new, start=old.start, capacity=old.capacity, cached=old.cached) if old else new] = episode
+        return extents
 
     def _max_length(self, episode: Episode) -> int:
         if not self.max_turn_tokens:
@@ -196,33 +214,12 @@ class Scheduler:
 
     def _prefill(self, admitted: _Batch) -> None:
         with phase("prefill"):
-            by_start = {extent.start: episode for extent, episode in admitted.items()}
-            for groups in self._prefill_batches(admitted):
-                episodes = [[by_start[start] for start in group.suffixes] for group in groups]
-                with self._recorder.prefill(episodes) if self._recorder else contextlib.nullcontext() as routing:
-                    self.counts["flops"] += self._runner.prefill(groups, routing)
+            self._cache.clear_seats([extent.seat for extent in admitted])
+            for chunks in prefill_batches(admitted, self._capacity.prefill_tokens):
+                with self._recorder.prefill(chunks) if self._recorder else contextlib.nullcontext() as routing:
+                    self.counts["flops"] += self._runner.prefill(chunks, routing)
                 self.check_stop()
-            self._runner.feed({start: (e.completion_ids or e.prompt_ids)[-1] for start, e in by_start.items()})
-
-    def _prefill_batches(self, admitted: _Batch) -> Iterator[list[PrefillGroup]]:
-        """Yield all but each sequence's newest token, in batches of at most `prefill_tokens`, or of one sequence."""
-        groups: dict[Extent, PrefillGroup] = {}
-        tokens = 0
-        for extent, episode in admitted.items():
-            prefix = episode.prompt_ids[:-1]
-            suffix = [episode.prompt_ids[-1], *episode.completion_ids][:-1]
-            added = len(suffix) if extent.prefix in groups else len(prefix) + len(suffix)
-            if tokens and added and tokens + added > self._capacity.prefill_tokens:
-                yield list(groups.values())
-                groups.clear()
-                tokens = 0
-            if extent.prefix not in groups:  # each batch needs the prompt again
-                groups[extent.prefix] = PrefillGroup(extent.prefix.start, prefix, {}, [])
-                tokens += len(prefix)
-            groups[extent.prefix].suffixes[extent.start] = suffix
-            groups[extent.prefix].seats.append(extent.seat)
-            tokens += len(suffix)
-        yield list(groups.values())
+            self._runner.feed({extent.start: (e.completion_ids or e.prompt_ids)[-1] for extent, e in admitted.items()})
 
     def _decode(self, extents: list[CompletionExtent]) -> Callable[[], Tensor]:
         steps = min(self._steps_per_decode, max(extent.max_length - extent.length for extent in extents))
@@ -254,8 +251,14 @@ class Scheduler:
                     if self._recorder:
                         self._recorder.decoded(episode, experts)
                     if episode.finish:
-                        ended.append(self._running.pop(extent))
+                        ended.append(self._retire(extent))
         return ended
+
+    def _retire(self, extent: CompletionExtent) -> Episode:
+        episode = self._running.pop(extent)
+        if self.expects_turns and not self._model_config.state_bytes(1):  # a state has moved on past the turn's end
+            self._kept.keep(episode, extent)
+        return episode
 
     def _extend(
         self, episode: Episode, max_length: int, tokens: list[int], logprobs: list[float], entropies: list[float]

@@ -216,7 +216,7 @@ def test_an_epoch_has_every_example_once_and_no_empty_step(seed):
     examples = of_lengths(lengths, generator.choice([1, 50, 100, 10_000]))
     count = examples.steps_per_epoch
     for epoch in range(2):
-        steps = [examples.for_step(epoch * count + step, seed) for step in range(1, count + 1)]
+        steps = [examples.read(examples.rows_in_step(epoch * count + step, seed)) for step in range(1, count + 1)]
         assert all(steps)
         assert sorted(id(example) for step in steps for example in step) == sorted(map(id, examples.sample))
 
@@ -228,7 +228,7 @@ def test_packing_wastes_under_two_percent(ranks, budget):
     lengths = [generator.randint(64, 192) + min(int(generator.expovariate(1 / 600)), 800) for _ in range(2048)]
     examples, paid_for = of_lengths(lengths, 32768), 0
     for step in range(1, examples.steps_per_epoch + 1):
-        sequences = as_sequences(examples.for_step(step, 0))
+        sequences = as_sequences(examples.read(examples.rows_in_step(step, 0)))
         for side_by_side in zip(*balance(sequences, range(len(sequences)), ranks, budget), strict=True):
             paid_for += ranks * max(len(pack(sequences, share, torch.device("cpu")).tokens) for share in side_by_side)
     assert sum(lengths) / paid_for > 0.98

@@ -107,7 +107,7 @@ def test_in_a_large_data_set_another_row_stands_in_for_a_dropped_one(folder, lar
 
 def test_an_epoch_of_a_large_data_set_has_every_example_once(folder, large):
     examples = Conversations(tiny.as_rows(numbered(range(100))), Tokenizer(folder), DataConfig(tokens_per_step=70))
-    steps = [examples.for_step(step, 0) for step in range(1, examples.steps_per_epoch + 1)]
+    steps = [examples.read(examples.rows_in_step(step, 0)) for step in range(1, examples.steps_per_epoch + 1)]
     assert sorted(example.row.get("n") for step in steps for example in step) == list(range(100))
     assert {sum(example.tokens for example in step) for step in steps} == {70}
 

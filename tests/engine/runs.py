@@ -12,6 +12,8 @@ import torch
 
 from minirl import recipe
 from minirl.checkpoint import lease
+from minirl.data import dataset
+from minirl.data.examples import Conversations
 from minirl.engine import optimizer
 from minirl.engine.learner import Learner
 from minirl.engine.ranks import Ranks
@@ -100,6 +102,20 @@ def count_reads(ranks, config):
     with mock.patch.object(Weights, "read", counting):
         yield
     Path(sys.argv[1]).with_name(f"read-{ranks.rank}").write_text(str(sum(counts)))
+
+
+@contextlib.contextmanager
+def count_tokenised_rows(ranks, config):
+    """The data set counts as large, and only one row is read at the start."""
+    prepare, places = Conversations.prepare, []
+    with (
+        mock.patch.object(
+            Conversations, "prepare", lambda x, rows: places.extend(r.place for r in rows) or prepare(x, rows)
+        ),
+        mock.patch.multiple(dataset, READ_WHOLE_UP_TO=0, SAMPLE_ROWS=1),
+    ):
+        yield
+    Path(sys.argv[1]).with_name(f"tokenised-{ranks.rank}").write_text(json.dumps(places))
 
 
 @contextlib.contextmanager

@@ -53,6 +53,10 @@ OTHERS = {
         "--run.steps 1 --rollout.prompts-per-step 200 --rollout.max-new-tokens 2",
         "least_memory_on_the_last_rank",
     ),
+    "tokenised": (
+        f"{tiny.supervised('sft', '{here}')} --data.eval --data.max-tokens 99 --run.steps 2",
+        "count_tokenised_rows",
+    ),
     "reads": ("--run.steps 0", "count_reads"),
     "unshared": ("", "no_shared_folder"),
     "unlike": ("--run.seed {rank}", None),
@@ -203,6 +207,12 @@ def test_8_bit_state_from_three_ranks_resumes_on_one(launch, folder, train, reci
     shutil.copytree(launch(3) / "8bit", recipe.parent / "run")
     flags = "--run.steps", 3, "--run.eval-every", 2
     train(*flags).assert_same(train(*flags, name="unbroken"), folder)
+
+
+def test_each_row_of_a_large_data_set_is_tokenised_on_one_rank(launch):
+    by_rank = [json.loads((launch(3) / f"tokenised-{rank}").read_text())[1:] for rank in range(3)]
+    places = [place for own in by_rank for place in own]
+    assert all(by_rank) and len(places) == len(set(places))
 
 
 def test_each_rank_reads_only_its_shard(launch, folder):

@@ -8,10 +8,10 @@ import torch
 
 from minirl.engine.packing import pack, with_routes
 from minirl.episode import Episode, Episodes
-from minirl.model.attention import DecodeAttention, key_slots
+from minirl.model.attention import DecodeAttention, PackedAttention, key_slots
 from minirl.model.compiling import compile_layers
 from minirl.model.head import Softmax
-from minirl.model.mixing import Pack
+from minirl.model.mixing import for_training
 from tests import routing, tiny
 
 VALUE_TOLERANCE = {"cpu": 1e-5, "cuda": 1e-2}
@@ -48,7 +48,7 @@ def errors(folder, device, groups, shift_completions=False):
     if shift_completions:
         batch.positions[batch.output_index] += 1
     softmax = Softmax(0.7, range(len(tiny.WORDS)), tiny.VOCABULARY, device)
-    attention = Pack(model.model.model_config, batch.layout, device).for_training()
+    attention = for_training(model.model.model_config, PackedAttention(batch.layout, device))
     [logprobs] = model(
         batch.tokens, batch.positions, attention, batch.output_index, batch.targets, softmax, batch.routing
     )

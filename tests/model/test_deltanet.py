@@ -14,8 +14,9 @@ from minirl.engine.packing import pack
 from minirl.engine.sharded import forward
 from minirl.episode import Episode, Episodes
 from minirl.model import delta_rule
+from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
-from minirl.model.mixing import Pack
+from minirl.model.mixing import for_training
 from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence
 from minirl.planner import search
 from minirl.planner.footprint import footprint
@@ -108,7 +109,8 @@ def test_a_changed_token_moves_only_what_follows_it_in_its_own_sequences(folder)
     def moved_by(index):
         changed = tokens.index_fill(0, torch.tensor(index), len(tiny.WORDS))
         before, after = (
-            model(x, positions, Pack(model.model_config, layout, CPU).for_training()) for x in (tokens, changed)
+            model(x, positions, for_training(model.model_config, PackedAttention(layout, CPU)))
+            for x in (tokens, changed)
         )
         return (before != after).any(dim=1).nonzero().flatten().tolist()
 
@@ -159,6 +161,12 @@ def test_preempted_and_carried_sequences_equal_unbroken_ones(folder, monkeypatch
         list(tight.generate(episodes, enough=lambda: generator.random() < 0.02))
     assert preempted and sampling.completions(episodes) == sampling.completions(unbroken)
     assert tiny.error(sampling.recorded(episodes), sampling.recorded(unbroken)) < 1e-5
+
+
+def test_a_prompt_in_chunks_goes_on_from_its_state_and_its_tail(folder, device):
+    sampler = sampling.make_sampler(folder, device, replace(sampling.ROOMY, prefill_tokens=2), limit=4)
+    episodes = sampling.generate(sampler, sampling.new_episodes([12, 2, 5]))
+    assert sampling.error_against_transformers(folder, episodes) < sampling.TOLERANCE[device.type]
 
 
 def test_a_prompt_of_one_token_does_not_inherit_its_seats_state(folder, device):

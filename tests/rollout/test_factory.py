@@ -130,10 +130,10 @@ def test_only_episodes_with_equal_first_observations_share_their_prompt(train, w
         file.write("        super().reset(kind, seed), self.calls.append(1)\n")
         file.write("        return ' w11 w12' if len(self.calls) % 3 else None\n")
     prefills, prefill = [], Runner.prefill
-    monkeypatch.setattr(Runner, "prefill", lambda self, groups: prefills.extend(groups) or prefill(self, groups))
+    monkeypatch.setattr(Runner, "prefill", lambda self, chunks, _: prefills.extend(chunks) or prefill(self, chunks))
     run = train(*world("Uneven", workers=1), "--run.steps", 1)
-    first_turns = [group for group in prefills if not any(group.suffixes.values())]
-    assert sorted(len(group.suffixes) for group in first_turns) == [1] * 4 + [2] * 4
+    first_turns = [chunk for chunk in prefills if chunk.first_position == 0]
+    assert sorted(len(chunk.owners) for chunk in first_turns) == [1] * 4 + [2] * 4
     assert_logprobs_are_transformers(run, folder)
     assert run.steps[0]["logprob_gap"] < 1e-5  # so the trainer gave each episode its own prompt, too
 

@@ -95,7 +95,7 @@ def test_an_off_by_one_in_positions_is_noticed(folder, device, monkeypatch):
     forward = model.forward
 
     def prefill_one_early(tokens, positions, attention, routing):
-        return forward(tokens, positions - int(hasattr(attention[0], "packed")), attention, routing)
+        return forward(tokens, positions - int(hasattr(attention[0], "gathered")), attention, routing)
 
     monkeypatch.setattr(model, "forward", prefill_one_early)
     assert error_against_transformers(folder, generate(sampler)) > 2 * TOLERANCE[device.type]
@@ -139,8 +139,8 @@ def test_samples_do_not_depend_on_batching(folder, capacity, steps, ahead):
 def test_a_group_is_prefilled_once(folder, monkeypatch):
     prefills = spy_on(monkeypatch, "prefill")
     generate(make_sampler(folder, CPU, Capacity(9, 9 * LONGEST, 1000)))
-    groups = [(len(prefix), len(suffixes)) for groups in prefills for _, prefix, suffixes, _ in groups]
-    assert groups == [(6, 4), (0, 4), (149, 4), (1, 4), (29, 4), (11, 4)]
+    groups = [(len(chunk.tokens), len(chunk.owners)) for chunks in prefills for chunk in chunks]
+    assert groups == [(6, 4), (149, 4), (1, 4), (29, 4), (11, 4)]
 
 
 def test_a_groups_prompt_is_in_the_cache_once(folder, monkeypatch):
@@ -165,13 +165,65 @@ def test_a_full_cache_moves_sequences_and_preempts_them(folder, device, monkeypa
     episodes = generate(sampler, new_episodes([9, 1, 20]))
     assert [episode.length for episode in episodes] == [330] * 12
     assert error_against_transformers(folder, episodes) < TOLERANCE[device.type]
-    assert any(ids for groups in prefills for group in groups for ids in group.suffixes.values())
+    assert any(len(chunk.slots) > 20 for chunks in prefills for chunk in chunks)  # a suffix
     assert len({batch[1].start for batch in batches if len(batch) > 1 and batch[1].seed == episodes[1].seed}) > 1
-    assert all(len(p) == len(p[0].suffixes) == 1 for p in prefills if tokens_in(p) > 200)
+    assert max(map(tokens_in, prefills)) == 200
 
 
-def tokens_in(groups):
-    return sum(len(prefix) + sum(map(len, suffixes.values())) for _, prefix, suffixes, _ in groups)
+def tokens_in(chunks):
+    return sum(len(chunk.tokens) for chunk in chunks)
+
+
+def test_a_long_prompt_goes_in_chunks_and_each_of_its_tokens_once(folder, device, monkeypatch):
+    prefills = spy_on(monkeypatch, "prefill")
+    episodes = generate(
+        make_sampler(folder, device, replace(ROOMY, prefill_tokens=32), limit=3), new_episodes([150, 9])
+    )
+    assert list(map(tokens_in, prefills)) == [32, 32, 32, 32, 149 + 8 - 128]
+    assert error_against_transformers(folder, episodes) < TOLERANCE[device.type]
+
+
+def converse(sampler, episodes, seed=0):
+    """Each turn gets a reply, after a random wait, until its episode is long enough."""
+    generator, waiting = random.Random(seed), []
+    sampler.expects_turns, sampler.max_turn_tokens = True, 11
+    sampler.add(episodes)
+    while sampler.is_busy or waiting:
+        for episode in sampler.advance():
+            if len(episode.completion_ids) < 100:
+                episode.completion_ids += (reply := [9 + len(episode.completion_ids) % 7] * 13)
+                episode.sampled, episode.finish = episode.sampled + [False] * len(reply), None
+                waiting.append(episode)
+            else:
+                sampler.forget(episode)
+        generator.shuffle(waiting)
+        sampler.add([waiting.pop() for _ in range(generator.randint(0, len(waiting)))], first=True)
+    sampler.stop()
+    return episodes
+
+
+@pytest.mark.parametrize("cache_tokens", [4000, 700])
+def test_keys_stay_between_turns_while_there_is_room(folder, device, monkeypatch, cache_tokens):
+    prefills = spy_on(monkeypatch, "prefill")
+    sampler = make_sampler(folder, device, Capacity(12, cache_tokens, 50), limit=130)
+    sampler._steps_per_decode, sampler._decodes_ahead = 4, 1
+    episodes = converse(sampler, new_episodes([30, 1, 9]))
+    model = tiny.load_reference(folder)
+    expected = [tiny.reference_logprobs(model, e.prompt_ids, e.completion_ids, 0.7)[e.sampled] for e in episodes]
+    assert tiny.error(recorded(episodes), torch.cat(expected)) < TOLERANCE[device.type]
+    turns = sum(episode.sampled.count(False) for episode in episodes) // 13
+    # A reply comes with the token that ended the turn, or two if that was the turn's limit, and leaves its last out.
+    assert (sum(map(tokens_in, prefills)) <= 29 + 8 + 14 * turns) == (cache_tokens == 4000)
+
+
+def test_an_episode_that_starts_again_does_not_get_its_old_keys(folder):
+    sampler, [episode, *_] = make_sampler(folder, CPU, end_ids=[], limit=9), new_episodes()
+    sampler.expects_turns = True
+    sampler.add([episode])
+    while sampler.is_busy:
+        sampler.advance()
+    episode.start_again([*episode.prompt_ids[:-2], 9, 9])
+    assert error_against_transformers(folder, generate(sampler, [episode])) < TOLERANCE["cpu"]
 
 
 @pytest.mark.parametrize("capacity", [ROOMY, TIGHT])
