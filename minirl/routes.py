@@ -58,7 +58,10 @@ class RouteFormat:
 
 
 class Routing:
-    """The routes of one forward pass: those that it is `given` [T, layers, top_k], and the routers' own choices."""
+    """The routes of one forward pass: those that it is `given` [T, layers, top_k], and the routers' own choices.
+
+    It counts the layers as they run, so it serves only once.
+    """
 
     def __init__(self, given: Tensor | None = None) -> None:
         self.given = given

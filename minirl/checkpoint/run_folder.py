@@ -73,10 +73,11 @@ class RunFolder:
             has_other_adapters = any(name.startswith("lora.") for name in forbidden)
             may_be_another_model = bool(changes(stored, config).keys() & _STARTS)
             can_branch = not (has_other_adapters or may_be_another_model) and stored.method.head == config.method.head
+            what = "these settings, if its models' files are as they were"  # those are read only later
             raise UserError(
                 f"run.dir {self.path} holds a run with other settings, which a resume cannot change:\n{lines}"
                 "To resume it, use its settings. To start a new run, give another --run.dir."
-                + (self.branch_advice(config, "these settings") if can_branch else "")
+                + (self.branch_advice(config, what) if can_branch else "")
             )
         return stored
 

@@ -175,6 +175,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _tell(error: UserError) -> None:
     say(f"error: {error}", sys.stderr)
+    if "--data.columns " in str(error):  # many errors advise it, and a lost entry could change what is trained on
+        say("That flag replaces a recipe's data.columns. If there are any, repeat them in it.", sys.stderr)
 
 
 def _train(arguments: list[str]) -> None:

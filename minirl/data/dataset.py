@@ -24,7 +24,7 @@ from minirl.data.rows import Row
 from minirl.data.tables import Table, open_tables
 from minirl.data.text_tables import check_columns
 from minirl.data.tokenizer import Tokenizer
-from minirl.data.unseen import filled_columns
+from minirl.data.unseen import filled_columns, refuse_media
 from minirl.utils.errors import UserError
 
 READ_WHOLE_UP_TO = 10_000  # rows
@@ -230,6 +230,8 @@ class Dataset(Generic[Item]):
 
     def prepare_all(self, rows: Rows) -> Iterator[tuple[Row, PreparedRow[Item]]]:
         for batch in rows.batches(_ROWS_AT_A_TIME):
+            for row in batch:
+                refuse_media(row)
             for row, prepared in zip(batch, self.prepare(batch), strict=True):
                 if prepared.item:
                     largest_id = max(ids.max() for ids in prepared.item.sequences)

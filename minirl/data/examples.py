@@ -26,7 +26,7 @@ from minirl.data.rows import (
 from minirl.data.samples import EPISODE_COLUMNS, episode_in, has_replies
 from minirl.data.tokenizer import Encoding
 from minirl.data.turns import Span, assistant_spans, mark_turns
-from minirl.data.unseen import refuse_lost_parts, refuse_media, unseen_columns
+from minirl.data.unseen import refuse_lost_parts, unseen_columns
 from minirl.episode import Ragged, Sequences, shared_length
 
 
@@ -171,7 +171,6 @@ class Conversations(Examples):
         self.tokenizer.refuse_if_formatted(row, prompt + completion)
         messages = with_settings(row, followed_by(prompt, completion), self.config)
         refuse_lost_parts(row, messages[:-1])
-        refuse_media(row)
         text = self.tokenizer.render_row(row, messages, finished=True, to_learn=True)
         is_prefilled = bool(prompt) and prompt[-1]["role"] == completion[0]["role"] == "assistant"
         prefill = prompt[-1]["content"] if is_prefilled else ""

@@ -25,7 +25,7 @@ from minirl.data.rows import (
     with_system,
 )
 from minirl.data.turns import Span
-from minirl.data.unseen import refuse_lost_parts, refuse_media, unseen_columns
+from minirl.data.unseen import refuse_lost_parts, unseen_columns
 from minirl.episode import shared_length
 from minirl.utils.errors import UserError
 from minirl.utils.text import as_text
@@ -52,7 +52,6 @@ class Pairs(Examples):
         self.tokenizer.refuse_if_formatted(row, messages)
         messages = with_settings(row, messages, self.config)
         refuse_lost_parts(row, messages[:-1])
-        refuse_media(row)
         return self.tokenizer.render_row(row, messages, finished=True)
 
     def _example(self, row: Row, *sides: list[int]) -> PreparedRow[Example]:

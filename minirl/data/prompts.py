@@ -10,7 +10,7 @@ import numpy as np
 
 from minirl.data.dataset import Dataset, PreparedRow
 from minirl.data.rows import PROMPT_COLUMNS, Messages, Row, has_bare_question, prompt_in, with_settings
-from minirl.data.unseen import refuse_lost_parts, refuse_media, unseen_columns
+from minirl.data.unseen import refuse_lost_parts, unseen_columns
 from minirl.episode import Episode
 
 
@@ -62,7 +62,6 @@ class Prompts(Dataset[Prompt]):
         messages = with_settings(row, messages, self.config)
         if has_bare_question(row):  # beside a complete prompt, other columns are for the functions
             refuse_lost_parts(row, messages)
-        refuse_media(row)
         return messages
 
     def unseen_columns(self, row: Row) -> list[str]:

@@ -110,7 +110,7 @@ class Row:
     def lacks(self, problem: str, name: str) -> UserError:
         """Return the error for a missing column, with the way to give another column its `name`."""
         found = ", ".join(filter(self.has, self.columns)) or "(none)"
-        remedy = f"To use another column, give --data.columns {name}=COLUMN. That replaces a recipe's entries."
+        remedy = f"To use another column, give --data.columns {name}=COLUMN."
         return self.error(f"{problem}. This row has: {found}. {remedy}")
 
     def error(self, problem: str) -> UserError:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from minirl.data.cells import MessageText, texts_in
 from minirl.data.rows import PROMPT_COLUMNS, PROMPT_PARTS, QUESTIONS, SYSTEMS, Messages, Row, tools_column
 
-_MEDIA_COLUMNS = ("image", "images", "video", "videos")
-_MEDIA_TEXT = re.compile(r"^data:(image|video)/|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov)\b", re.IGNORECASE)
+_MEDIA_COLUMNS = [f"{kind}{ending}" for kind in ("image", "video") for ending in ("", "s", "_url", "_path")]
+_CONTAINER_NAME = re.compile(r"(?!.*(://|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov)$))[a-z0-9][a-z0-9_./:@-]{,250}")
 
 
 def refuse_lost_parts(row: Row, prompt: Messages) -> None:
@@ -27,9 +27,11 @@ def refuse_lost_parts(row: Row, prompt: Messages) -> None:
 
 
 def refuse_media(row: Row) -> None:
-    """Refuse a row that has a picture. Other text under such a name, as that of a container's image, is a column."""
+    """Refuse a row that has a picture. Tasks for agents have a container's name in `image`, which is none."""
     for name in filter(row.offers, _MEDIA_COLUMNS):
-        if not isinstance(value := row.get(name), str) or _MEDIA_TEXT.search(value[:10_000]):
+        value = row.get(name)
+        is_container = name == "image" and isinstance(value, str) and _CONTAINER_NAME.fullmatch(value)
+        if not is_container and any(value if isinstance(value, list) else [value is not False]):
             raise row.error(
                 f"the row has {_quoted(name)}, but minirl trains on text alone, and the model would not see that. "
                 f"If the text is enough, give --data.columns {name}= to hide it."

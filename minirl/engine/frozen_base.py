@@ -50,7 +50,7 @@ class StartingPolicy:
             self._adapters[name.removesuffix(".weight")] = linear
 
     def micro_batches(self, sequences: Sequences, rows: Sequence[int]) -> Iterator[MicroBatch]:
-        return self._policy.micro_batches(sequences, rows, own_routes=True)
+        return self._policy.micro_batches(sequences, rows, may_replay=False)
 
     def run(self, batch: MicroBatch) -> tuple[Tensor, ...]:
         with swapped(self._policy.module, self._adapters):

@@ -80,20 +80,26 @@ class _Piece:
 
 
 def balance(
-    sequences: Sequences, rows: Sequence[int], world_size: int, budget: int, whole_groups: bool = False
+    sequences: Sequences,
+    rows: Sequence[int],
+    world_size: int,
+    budget: int,
+    whole_groups: bool = False,
+    least_tokens: int = 0,
 ) -> list[list[list[int]]]:
     """Return the rows of each micro-batch of each rank. All ranks get as many, at least one, and some may be empty.
 
     A group over the `budget` of tokens is split, unless `whole_groups`. What is still over it goes alone.
+    A sequence counts as at least `least_tokens`.
     The largest piece goes first, each into the emptiest micro-batch that has room.
     """
     groups, pieces = sequences.rows_by_prompt(rows), []
     for group in groups:
         if whole_groups:
-            pieces += _split(sequences, group, len(group), sys.maxsize)
+            pieces += _split(sequences, group, len(group), sys.maxsize, least_tokens)
         else:  # with fewer groups than ranks, they are split to share the work
             parts = math.ceil(world_size / len(groups))
-            pieces += _split(sequences, group, math.ceil(len(group) / parts), budget)
+            pieces += _split(sequences, group, math.ceil(len(group) / parts), budget, least_tokens)
 
     least = math.ceil(sum(min(piece.tokens, budget) for piece in pieces) / (world_size * budget))
     micro_batches: list[list[int]] = [[] for _ in range(max(least, 1) * world_size)]
@@ -113,10 +119,10 @@ def balance(
     return [[micro_batches[number] for number in order[rank::world_size]] for rank in range(world_size)]
 
 
-def _split(sequences: Sequences, group: list[int], max_rows: int, budget: int) -> list[_Piece]:
+def _split(sequences: Sequences, group: list[int], max_rows: int, budget: int, least_tokens: int) -> list[_Piece]:
     shared = len(sequences.prompt_ids[group[0]]) - 1
     pieces: list[_Piece] = []
-    for row, own in zip(group, sequences.completion_ids.lengths[group].tolist(), strict=True):
+    for row, own in zip(group, sequences.completion_ids.lengths[group].clip(min=least_tokens).tolist(), strict=True):
         last = pieces[-1] if pieces else None
         if not last or len(last.rows) == max_rows or not _fits(last.tokens + own, last.keys + shared + own, budget):
             pieces.append(last := _Piece([], tokens=shared, keys=shared))

@@ -100,16 +100,17 @@ class ShardedModel:
         rows: Sequence[int],
         whole_groups: bool = False,
         learns: bool = False,
-        own_routes: bool = False,
+        may_replay: bool = True,
     ) -> Iterator[MicroBatch]:
         """Yield this rank's micro-batches of a pass, each with FSDP2 set to communicate as the schedule says.
 
-        Every rank has to go through all of them, and `run` each once. With `own_routes`, none are replayed.
+        Every rank has to go through all of them, and `run` each once. Unless it `may_replay`, the routers choose.
         """
         budget = self.config.micro_batch_tokens if learns else self.config.scoring_tokens
-        shares = balance(sequences, rows, self.ranks.world_size, budget, whole_groups)[self.ranks.rank]
+        least_tokens = self.model_config.least_tokens
+        shares = balance(sequences, rows, self.ranks.world_size, budget, whole_groups, least_tokens)[self.ranks.rank]
         schedule = Schedule.of(self.config, len(shares), learns)
-        replays = None if own_routes else self.replays
+        replays = self.replays if may_replay else None
         if replays:
             sequences = self.ranks.fetch_routes(cast(Episodes, sequences), [row for share in shares for row in share])
         self._reload()

@@ -32,7 +32,8 @@ class UnshardedModel:
     micro_batch_tokens: int
 
     def micro_batches(self, sequences: Sequences, rows: Sequence[int]) -> Iterator[MicroBatch]:
-        shares = balance(sequences, rows, self.ranks.world_size, self.micro_batch_tokens)
+        least_tokens = self.module.model.model_config.least_tokens
+        shares = balance(sequences, rows, self.ranks.world_size, self.micro_batch_tokens, least_tokens=least_tokens)
         for share in filter(None, shares[self.ranks.rank]):
             yield pack(sequences, share, self.ranks.device)
 

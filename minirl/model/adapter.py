@@ -32,7 +32,7 @@ VERL_FOLDER = "lora_adapter"  # verl's merger puts the adapter there, beside the
 ADAPTER_FILES = (ADAPTER_CONFIG, NOTES_FILE, *VALUE_HEAD_FILES, *WEIGHT_FILES)
 PEFT_PREFIX = "base_model.model."
 MERGE_ADVICE = (
-    "Merge it with PEFT's merge_and_unload, and give the merged folder as the model. "
+    "Merge it with PEFT's merge_and_unload, save the tokenizer beside it, and give that folder as the model. "
     "If it was lora.path, give --lora.path '' too."
 )
 # These keys are read below, or say no more than the tensors do, or mattered only to the run that trained them.
@@ -42,7 +42,8 @@ _HARMLESS_KEYS = (
     *("lora_dropout", "inference_mode", "peft_version", "megatron_core", "qalora_group_size", "runtime_config"),
     *("eva_config", "ensure_weight_tying"),
 )
-# Any other key has to be empty or false, or have one of these values. The other ways to start also change the base.
+# Any other key has to be empty or false, or have one of these values. Other values of `init_lora_weights`, such as
+# PiSSA's, change the base's weights too.
 _SUPPORTED_VALUES = {
     "peft_type": ("LORA",),
     "bias": ("none",),
@@ -138,7 +139,7 @@ class Adapter:
 
 @dataclass(frozen=True)
 class AdapterDescription:
-    """All of a trained adapter but its tensors. The fields are as in `Adapter`."""
+    """All of a trained adapter but its tensors. The first fields are as in `Adapter`."""
 
     spec: LoraSpec
     base: str
@@ -186,7 +187,7 @@ def in_order(targets: Iterable[str]) -> tuple[str, ...]:
 
 def _read_config(path: Path) -> dict[str, Any]:
     config = read_json(path)
-    for key in ("peft_type", *config):
+    for key in ("peft_type", "target_parameters", *config):  # PEFT sets further keys for adapters on experts
         value = config.get(key)
         if value and key not in _HARMLESS_KEYS and value not in _SUPPORTED_VALUES.get(key, ()):
             raise UserError(f"{path}: {key} = {value!r:.80} is not supported. {MERGE_ADVICE}")
@@ -214,7 +215,7 @@ def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
             if not (_TENSOR.fullmatch(name) or _HEAD.fullmatch(name)) or not stored.is_float:
                 raise UserError(
                     f"{path} holds {stored.name}, but only adapters of the blocks' linear layers and a scalar head are "
-                    f"supported: no other target_modules or modules_to_save. {MERGE_ADVICE}"
+                    f"supported: no routers, gates of experts, routed experts or modules_to_save. {MERGE_ADVICE}"
                 )
             tensors[name] = stored
     return tensors

@@ -26,6 +26,7 @@ _SUPPORTED_VALUES: dict[str, tuple[Any, ...]] = {
     "quantization_config": (),
     "per_layer_config": ({},),
 }
+DELTANET_CHUNK = 64  # tokens
 _CLASSIFIER_HINT = "Any classifier can serve in reward.functions: see configs/sentiment/reward.py"
 
 
@@ -67,7 +68,7 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class DeltaNetSpec:
-    """The token mixer of `deltanet.py`, which caches a state for each sequence. Its methods are `AttentionSpec`'s."""
+    """The token mixer of `deltanet.py`, which caches a state for each sequence."""
 
     num_key_heads: int
     num_value_heads: int
@@ -179,6 +180,11 @@ class Architecture:
     def state_bytes(self, itemsize: int) -> int:
         """Return what a sequence takes in the cache whatever its length, which is nothing for attention."""
         return sum(layer.mixer.state_bytes(itemsize) for layer in self.layers)
+
+    @functools.cached_property
+    def least_tokens(self) -> int:
+        """What a sequence takes of a micro-batch at the least. DeltaNet gives each a state, and a whole chunk."""
+        return DELTANET_CHUNK if self.state_bytes(1) else 0
 
     @functools.cached_property
     def route_format(self) -> RouteFormat | None:

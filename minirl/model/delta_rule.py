@@ -18,11 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minirl.model.architecture import DELTANET_CHUNK as CHUNK
 from minirl.model.attention import uses_flash
 from minirl.model.compiling import compiled_by_rows
 from minirl.utils.memory import to_device
-
-CHUNK = 64
 
 
 def step(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,7 +35,7 @@ def step(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state
 
 def slow_scan_warnings() -> list[str]:
     """Return why the fast path cannot use fla's kernels on this GPU, or nothing if it can."""
-    slower = "DeltaNet runs in plain PyTorch, which is slower"
+    slower = "DeltaNet runs in compiled PyTorch, which is slower"
     if not importlib.util.find_spec("fla"):
         return [f"{slower}. For its kernels: pip install fla-core, or in a clone, pip install '.[deltanet]'."]
     triton = tuple(map(int, re.findall(r"\d+", importlib.import_module("triton").__version__)))

@@ -32,6 +32,7 @@ DESCRIPTION_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),  # a multimodal model's
     "chat_template.jinja",
     "chat_template.json",
     f"{TEMPLATES_FOLDER}/tool_use.jinja",

@@ -85,7 +85,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, order, offsets = ctx.saved_tensors
     weight_gradient = None if x is None else _weight_gradient(gradient, x, order, offsets)
-    return expert_product(gradient, weight, None, order, offsets, True), weight_gradient, None, None, None, None
+    return (
+        expert_product(gradient, weight, None, order, offsets, transposed=True),
+        weight_gradient,
+        None,
+        None,
+        None,
+        None,
+    )
 
 
 _weight_gradient.register_fake(_empty_gradient)

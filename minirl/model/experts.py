@@ -83,4 +83,4 @@ class ExpertLinear(nn.Linear):
     """A linear map for each expert. It takes tokens [T, K] to [T, top_k, N], or [T, top_k, K] to their sums [T, N]."""
 
     def forward(self, x: Tensor, assignment: Assignment) -> Tensor:  # type: ignore[override]
-        return expert_product(x, self.weight, None, *assignment, False)
+        return expert_product(x, self.weight, None, *assignment, transposed=False)

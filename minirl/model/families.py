@@ -178,7 +178,7 @@ _QWEN3_5 = Family(
         **{"linear_key_head_dim": 128, "linear_value_head_dim": 128, "full_attention_interval": 4},
     },
     fixed={"mlp_bias": False},
-    supported={"attn_output_gate": (True,), "hidden_act": ("silu",)},
+    supported={"attn_output_gate": (True,), "hidden_act": ("silu",), "output_gate_type": ("swish", "silu")},
     qk_norm="head",
     gated_attention=True,
     is_linear=_qwen3_5_is_linear,

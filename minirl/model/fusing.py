@@ -1,7 +1,8 @@
 """Transforms the sampler's copy of a model for inference. `DecoderLayer` in `transformer.py` is the plain twin.
 
 Projections of one input become one matrix product, and the residual stream is added to in place. Parameters keep their
-names and become views of the fused ones, so the fused model loads the same weights.
+names and become views of the fused ones, so the fused model loads the same weights. In 8 bits, a matrix has
+`codes` and `scales` in place of its `weight`.
 """
 
 from collections.abc import Sequence
@@ -28,8 +29,8 @@ def fuse_layers(decoder: Decoder, int8: bool = False) -> None:
         decoder.layers[number] = fused_classes[type(layer)](layer, int8)
 
 
-class _FusedAttention(nn.Module):
-    """This takes over all of a layer's modules, and fuses its attention."""
+class _LayerWithFusedMixer(nn.Module):
+    """This takes over all of a layer's modules, and fuses those of its token mixer."""
 
     def __init__(self, layer: DecoderLayer | PostNormLayer | ExpertsLayer, int8: bool) -> None:
         super().__init__()
@@ -39,21 +40,23 @@ class _FusedAttention(nn.Module):
         self.mlp: Any = layer.mlp
         self._multiplier = 1.0 if isinstance(layer, PostNormLayer) else layer.residual_multiplier
         self._int8 = int8
-        self._qkv_proj, self._o_proj = self._fused(self.self_attn)
+        self._mixer_in, self._mixer_out = self._fused(self.self_attn)
 
     def _fused(self, module: nn.Module) -> "tuple[_Projection, _Projection]":
-        """Return a module's projections of its input as one, and then its last linear layer, which gives its output."""
-        *first, last = (child for child in module.children() if isinstance(child, nn.Linear))
+        """Return a module's projections of its input as one, and that of its output, which it has to define last."""
+        *of_input, of_output = (child for child in module.children() if isinstance(child, nn.Linear))
+        return self._projection(of_input), self._projection([of_output])
+
+    def _projection(self, linears: Sequence[nn.Linear]) -> "_Projection":
         device = self.post_attention_layernorm.weight.device
-        matrices = (Int8Matrix(linears, device) if self._int8 else Matrix(linears) for linears in (first, [last]))
-        return _Projection(first, next(matrices)), _Projection([last], next(matrices))
+        return _Projection(linears, Int8Matrix(linears, device) if self._int8 else Matrix(linears))
 
     def _add_attention(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        projections = self._qkv_proj(self.input_layernorm(x))
-        return self._o_proj.add_to(x, self.self_attn.attend(*projections, rotation, attention), self._multiplier)
+        projections = self._mixer_in(self.input_layernorm(x))
+        return self._mixer_out.add_to(x, self.self_attn.attend(*projections, rotation, attention), self._multiplier)
 
 
-class FusedLayer(_FusedAttention):
+class FusedLayer(_LayerWithFusedMixer):
     def __init__(self, layer: DecoderLayer | PostNormLayer, int8: bool) -> None:
         super().__init__(layer, int8)
         self._gate_up_proj, self._down_proj = self._fused(self.mlp)
@@ -73,21 +76,22 @@ class FusedPostNormLayer(FusedLayer):
         self.post_feedforward_layernorm = layer.post_feedforward_layernorm
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        q, k, v = self._qkv_proj(self.input_layernorm(x))
-        [attended] = self._o_proj(self.self_attn.attend(q, k, v, rotation, attention))
+        q, k, v = self._mixer_in(self.input_layernorm(x))
+        [attended] = self._mixer_out(self.self_attn.attend(q, k, v, rotation, attention))
         x = x + self.post_attention_layernorm(attended)
         [output] = self._down_proj(self.mlp.activate(*self._gate_up_proj(self.pre_feedforward_layernorm(x))))
         return x + self.post_feedforward_layernorm(output)
 
 
-class FusedExpertsLayer(_FusedAttention):
+class FusedExpertsLayer(_LayerWithFusedMixer):
     def __init__(self, layer: ExpertsLayer, int8: bool) -> None:
         super().__init__(layer, int8)
         if shared := layer.mlp.shared_expert:
             layer.mlp.shared_expert = _FusedMLP(shared, *self._fused(shared))
-        for name in ("gate_up_proj", "down_proj") if int8 else ():
-            linear, device = getattr(layer.mlp.experts, name), layer.mlp.gate.weight.device
-            setattr(layer.mlp.experts, name, _Int8ExpertLinear(Int8Matrix([linear], device)))
+        if int8:
+            experts, device = self.mlp.experts, self.mlp.gate.weight.device
+            experts.gate_up_proj = _Int8ExpertLinear(Int8Matrix([experts.gate_up_proj], device))
+            experts.down_proj = _Int8ExpertLinear(Int8Matrix([experts.down_proj], device))
 
     def forward(
         self, x: Tensor, rotation: Rotation, attention: Attention, given: Tensor | None
@@ -117,7 +121,7 @@ class _Int8ExpertLinear(nn.Module):
         self.codes, self.scales = matrix.tensors
 
     def forward(self, x: Tensor, assignment: Assignment) -> Tensor:
-        return expert_product(x, self.codes, self.scales, *assignment, False)
+        return expert_product(x, self.codes, self.scales, *assignment, transposed=False)
 
 
 class Matrix:

@@ -22,6 +22,7 @@ class Int8Matrix:
     """This takes the place of some linear layers' weights, one below the other. It has `Matrix`'s methods."""
 
     def __init__(self, linears: Sequence[nn.Linear], device: torch.device) -> None:
+        """Each linear layer loses its `weight`, and gets views of the `codes` and `scales`, to be loaded by name."""
         sizes = [linear.out_features for linear in linears]
         groups = math.ceil(linears[0].in_features / GROUP)
         # The groups come first, so that the kernel reads a tile of rows in one piece.

@@ -50,7 +50,7 @@ def adaptable_linears(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 def add_adapters(model: nn.Module, spec: LoraSpec) -> None:
-    """Freeze all of a model but a scalar head, and give its targets adapters."""
+    """Freeze all of a model but a scalar head, and give its targets adapters. It has to be on the meta device."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name.startswith("score."))
     for name, module in adaptable_linears(model).items():

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from minirl.algorithms import UPDATE_PHASES, Role
 from minirl.engine.adam import CHUNK_ELEMENTS
 from minirl.engine.packing import KEYS_PER_TOKEN
-from minirl.model.architecture import Architecture, AttentionSpec, DeltaNetSpec, LayerSpec
-from minirl.model.delta_rule import CHUNK
+from minirl.model.architecture import DELTANET_CHUNK, Architecture, AttentionSpec, DeltaNetSpec, LayerSpec
 from minirl.model.folder import FILE_BYTES
 from minirl.model.head import chunk_tokens
 from minirl.model.int8 import CHUNK_ELEMENTS as INT8_CHUNK_ELEMENTS
@@ -208,7 +207,7 @@ class _Memory:
         hidden = tokens * model_config.hidden_size * self._itemsize
         in_a_layer = 4 * hidden + (2 if self._compiled else 4) * self._mlp_tensor(model_config, tokens)
         in_a_layer += self._lora_sums(model_config, tokens) + self._pair_tensor(model_config, tokens)
-        in_a_layer = max(in_a_layer, self._scan(model_config, tokens, self._sequences(tokens)))
+        in_a_layer = max(in_a_layer, self._scan(model_config, tokens, math.ceil(tokens / DELTANET_CHUNK)))
         in_the_head = 3 * hidden + self._logits(model_config, tokens) * (4 if self._compiled else 16)
         gathering_the_root = self._setup.sizes[role].sharded.root * self._itemsize
         is_offloaded = role in self._setup.frozen_models and plan.frozen_models == "host"
@@ -234,7 +233,7 @@ class _Memory:
         logits = self._logits(model_config, tokens) * (4 + itemsize if self._compiled else 24)
         in_a_layer = 2 * self._mlp_tensor(model_config, tokens) + self._lora_sums(model_config, tokens)
         in_a_layer += self._pair_tensor(model_config, tokens)
-        in_a_layer = max(in_a_layer, 2 * self._scan(model_config, tokens, self._sequences(tokens)))
+        in_a_layer = max(in_a_layer, 2 * self._scan(model_config, tokens, math.ceil(tokens / DELTANET_CHUNK)))
         peaks: list[Bytes] = [
             {
                 "activations": inputs + kept + 3 * hidden,
@@ -319,14 +318,11 @@ class _Memory:
             state = mixer.state_bytes(self._itemsize)
             projections = tokens * (2 * mixer.projection_sizes * self._itemsize + 4 * mixer.qkv_size)
             # The plain form holds some 14 tensors like v in fp32, and pads each sequence to whole chunks.
-            in_chunks = (tokens + sequences * CHUNK / 2) * (14 * 4 * mixer.value_size + 2 * state / CHUNK)
+            in_chunks = (tokens + sequences * DELTANET_CHUNK / 2) * (
+                14 * 4 * mixer.value_size + 2 * state / DELTANET_CHUNK
+            )
             sizes.append(projections + in_chunks + 3 * sequences * state)
         return max(sizes)
-
-    def _sequences(self, tokens: int) -> int:
-        """Return the most sequences in a micro-batch. Short ones each take a state as large as a long one's."""
-        setup = self._setup
-        return min(setup.episodes, tokens) if setup.samples else math.ceil(tokens / (setup.median_row or setup.longest))
 
     def _lora_sums(self, model_config: Architecture, tokens: int) -> float:
         """Count the gate's and the up projection's products in fp32, which wait for their adapters' to be added."""

@@ -91,8 +91,14 @@ CASES = [
         "preview own.toml --model.path model",
         rows({"q": "w9", "a": "w8"})
         | {"own.toml": 'algorithm = "sft"\ndata = {train = "a.jsonl", columns.prompt = "q"}'},
-        "completion=COLUMN. That replaces a recipe's entries",
+        "completion=COLUMN.\nThat flag replaces a recipe's data.columns",
         ["--data.columns completion=a --data.columns prompt=q"],
+    ),
+    (
+        "preview own.toml --model.path model",
+        rows({"q": "w9", "image": "a.png"}) | {"own.toml": 'data = {train = "a.jsonl", columns.prompt = "q"}'},
+        "image= to hide it.\nThat flag replaces a recipe's data.columns",
+        ["--data.columns image= prompt=q"],
     ),
     (ROWS, rows({"Prompt": "w9", "PROMPT": "w8"}), "Choose with data.columns", ["--data.columns prompt=PROMPT"]),
     (ROWS, rows({"prompt": str(chat("user"))}), "json.dumps", [rows({"prompt": json.dumps(chat("user"))})]),

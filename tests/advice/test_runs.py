@@ -285,6 +285,7 @@ def test_what_a_resume_refuses_goes_on_in_a_branch(run, refusal, what):
         tiny.write_rows(Path("train.jsonl"), [SHORT])
     else:
         tiny.write_model(Path("model"), spread=0.2)
+    what += ", if its models' files are as they were" * (what == "settings")
     advice = f"To go on from step 1 with these {what}, give another --run.dir and a higher --run.steps, and: "
     _, found, flags = refusal(train).partition(advice)
     assert found

@@ -45,15 +45,21 @@ def test_sft_on_reasoning_and_a_call(tmp_path, name):
         {"image": "figures/1.PNG"},
         {"Image": "data:image/x-icon;base64,AA=="},
         {"videos": ["clip"]},
+        {"image": "iVBORw0KGgo="},
+        {"image": "https://example.org/picture/7"},
+        {"image_path": "7"},
     ],
 )
 def test_a_row_with_a_picture_is_refused_by_its_columns_name(tmp_path, columns):
     ours, _ = write(tmp_path, "qwen3_5_think")
-    with pytest.raises(UserError, match=f'has "{next(iter(columns)).lower()}", but minirl trains on text alone'):
-        Prompts(tiny.as_rows([{"prompt": "What is shown?"} | columns]), ours, DataConfig())
+    for dataset, column in [(Prompts, "prompt"), (Conversations, "text")]:
+        with pytest.raises(UserError, match=f'has "{next(iter(columns)).lower()}", but minirl trains on text alone'):
+            dataset(tiny.as_rows([{column: "What is shown?"} | columns]), ours, DataConfig())
 
 
-@pytest.mark.parametrize("columns", [{"images": []}, {"image": None}, {"image": "python:3.11-slim"}])
+@pytest.mark.parametrize(
+    "columns", [{"images": []}, {"images": [None]}, {"image": False}, {"image": "python:3.11-slim"}]
+)
 def test_such_a_column_may_be_empty_or_name_a_container(tmp_path, columns):
     ours, _ = write(tmp_path, "qwen3_5_think")
     assert len(Prompts(tiny.as_rows([{"prompt": "Mend it."} | columns]), ours, DataConfig())) == 1

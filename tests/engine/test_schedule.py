@@ -64,8 +64,8 @@ def ranks(device):
 def test_collectives_are_as_scheduled(ranks, recipe, folder, monkeypatch, gather, reduce):
     wire, micro_batches, balance, generate = Wire(), [], sharded.balance, Scheduler.generate
 
-    def counting_balance(sequences, rows, world_size, budget, whole_groups):
-        shares = balance(sequences, rows, world_size, 30, whole_groups)  # so it learns from what it has scored itself
+    def counting_balance(sequences, rows, world_size, budget, *rest):
+        shares = balance(sequences, rows, world_size, 30, *rest)  # so it learns from what it has scored itself
         micro_batches.append(len(shares[0]))
         return shares
 

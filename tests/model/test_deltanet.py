@@ -1,6 +1,7 @@
 """DeltaNet in chunks, in packs and in the cache = one sequence at a time, token by token."""
 
 import random
+import shutil
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -184,9 +185,18 @@ def test_turns_and_partial_rollouts_give_the_trainers_logprobs(train, tmp_path, 
     assert any(len(sample["logprobs"]) < len(sample["completion_ids"]) for sample in run.samples)
 
 
-def test_an_export_keeps_the_vision_and_mtp_weights(folder, tmp_path):
-    minirl.Model(folder, device="cpu").save(tmp_path / "saved")
+def test_short_sequences_count_as_a_chunk_each_so_that_their_states_fit(train):
+    flags = "--rollout.max-new-tokens 1 --rollout.group-size 32 --system.micro-batch-tokens 700 --run.steps 1"
+    assert train(*flags.split(), "--data.eval").steps[0]["micro_batches"] >= 4 * 32 * 64 / 700
+
+
+def test_an_export_keeps_the_vision_and_mtp_weights_and_the_processor(folder, tmp_path):
+    source = shutil.copytree(folder, tmp_path / "source")
+    for name in (processors := ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]):
+        (source / name).write_text("{}")
+    minirl.Model(source, device="cpu").save(tmp_path / "saved")
     saved = {name: x for file in tmp_path.glob("saved/*.safetensors") for name, x in load_file(file).items()}
+    assert all((tmp_path / "saved" / name).exists() for name in processors)
     source = load_file(folder / "model.safetensors")
     assert {"mtp.norm.weight", "model.visual.pos_embed.weight"} <= source.keys() == saved.keys()
     assert all(torch.equal(saved[name], source[name]) for name in source)
