@@ -48,7 +48,7 @@ class Model(nn.Module):
         super().__init__()
         self._source = read_source("model.path", str(path), language_model=True)
         self._files = self._source.files()  # the folder may be gone by the time of a save
-        self._untrained = self._source.weights(show_progress=False).read_untrained()
+        self._layout = self._source.weights(show_progress=False).read_layout()
         self.module = unsharded.load_module(self._source, dtype, _device(device))
 
     def forward(self, episodes: Sequence[Episode], *, temperature: float = 1.0) -> list[Tensor]:
@@ -79,7 +79,7 @@ class Model(nn.Module):
         dtype = dtype or next(self.parameters()).dtype
         source = replace(self._source, model_config=self.module.model.model_config)
         description = Description(self._files, source.config_changes(), source.tokenizer.end_ids, dtype)
-        description = replace(description, untrained=self._untrained)
+        description = replace(description, layout=self._layout)
         write_model(folder, parameters, lambda name: parameters[name].detach(), description)
 
 

@@ -37,6 +37,7 @@ from minirl.model.adapter import NOTES_FILE, Adapter, AdapterDescription
 from minirl.model.architecture import Architecture
 from minirl.model.delta_rule import slow_scan_warnings
 from minirl.model.description import Description
+from minirl.model.layout import Layout
 from minirl.model.lora_export import how_to_merge
 from minirl.model.sources import Source, find_sources, merged_lines
 from minirl.model.start import Start
@@ -285,7 +286,7 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
         facts |= {f"the {role}'s {name}": value for name, value in architecture.items()}
     ranks.require_same(facts | (functions.code_hashes() if functions else {}))
 
-    weights, untrained = {}, {}
+    weights, layout = {}, Layout()
     with ranks.together():
         plan = _plan(setup)
         if not config.run.trial_steps:
@@ -293,7 +294,7 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
             weights = {role: source.weights(show_progress) for role, source in sources.items()}
             sources = {role: source.fitted_to(weights[role], role) for role, source in sources.items()}
             if ranks.is_rank0 and not config.lora.is_on:  # whose merge reads the source again
-                untrained = weights["policy"].read_untrained()
+                layout = weights["policy"].read_layout()
         if _model_configs(sources) != setup.model_configs:
             setup = replace(setup, model_configs=_model_configs(sources))
             plan = _plan(setup)
@@ -301,12 +302,11 @@ def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> J
     ranks.require_same(heads | asdict(plan))
     dtype = getattr(torch, plan.dtype if config.run.export_dtype == "auto" else config.run.export_dtype)
     config_changes, template = sources["policy"].config_changes(), policy.tokenizer.replaced_template
-    description = Description(files, config_changes, end_ids, dtype, template, policy.pad_token)
+    description = Description(files, config_changes, end_ids, dtype, template, policy.pad_token, layout)
     if (lora := policy.model_config.lora) and weights:
         fingerprint, earlier = weights["policy"].base_fingerprint(), policy.merged().location.merged_adapters()
         adapter = AdapterDescription(lora, policy.path, fingerprint, earlier, policy.model_config.scalar)
         description = replace(description, adapter=replace(adapter, is_stacked=bool(policy.location.adapters)))
-    description = replace(description, untrained=untrained)
     folder = RunFolder(Path(config.run.dir))
     return Job(config, sources, weights, description, train, held_out, functions, objectives, setup, plan, folder)
 

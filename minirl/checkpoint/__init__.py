@@ -8,7 +8,8 @@ What is saved, in `checkpoints/step-N/`:
     manifest.json            the step's metrics, the optimizers' counters, checksums      files.py
     settings.toml            a copy of the run's `config.toml`, for a branch              origin.py
     config.json, tokenizer   as in the exported model, so that an export needs no more    model/description.py
-    untrained.safetensors    a wrapper's other weights, such as a vision tower            model/folder.py
+    weight_names.json        the names of the source's weights, for an export             model/layout.py
+    untrained.safetensors    a wrapper's other weights, such as a vision tower            model/layout.py
     adapter_config.json      with LoRA, whose frozen base is not saved, and minirl.json   model/adapter.py
 
 `checkpoints.py` saves and restores all of these. No random state is saved, since sampling noise is a hash, and the

@@ -15,7 +15,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-import safetensors.torch
 import torch
 
 from minirl.checkpoint import tensor_files
@@ -28,7 +27,6 @@ from minirl.config import Config
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.model.description import Description
-from minirl.model.weight_files import UNTRAINED_FILE
 from minirl.utils.console import say
 from minirl.utils.deadline import in_background
 from minirl.utils.errors import SharedError, UserError
@@ -262,8 +260,7 @@ class Checkpoints:
                         # The checkpoint before this one may have proved sound by now.
                         folder.prune(run.keep_checkpoints, run.keep_best, manifest.counters)
                         self._description.write(draft)
-                        if untrained := dict(self._description.untrained):
-                            (draft / UNTRAINED_FILE).write_bytes(safetensors.torch.save(untrained))
+                        self._description.layout.write(draft)
                         (draft / SETTINGS_FILE).write_text(self._run_folder.settings_copy, "utf-8")
                         write_state(draft, state, private=bool(self._config.reward.arguments))
                         for path in draft.rglob("*"):

@@ -19,6 +19,7 @@ from typing import Any
 from minirl.checkpoint.origin import SETTINGS_FILE
 from minirl.model.adapter import ADAPTER_CONFIG, NOTES_FILE
 from minirl.model.description import description_files
+from minirl.model.layout import NAMES_FILE
 from minirl.model.weight_files import UNTRAINED_FILE
 from minirl.utils.errors import UserError
 from minirl.utils.files import disk_errors, flush_to_disk, unused_name
@@ -31,7 +32,7 @@ ROUTE_FILES = "routes-*.safetensors"
 FORMAT_1_ROLLOUTS_FILE = "carried.json"
 _OUR_FILES = (
     *(_MANIFEST_FILE, "manifest.partial", STATE_FILE, SETTINGS_FILE, FORMAT_1_ROLLOUTS_FILE),
-    *(".metadata", ".metadata.tmp", ADAPTER_CONFIG, NOTES_FILE, UNTRAINED_FILE),
+    *(".metadata", ".metadata.tmp", ADAPTER_CONFIG, NOTES_FILE, NAMES_FILE, UNTRAINED_FILE),
 )
 _READ_BYTES = 2**26
 # The first of these metrics that a run has ranks its checkpoints. The sign makes higher better.

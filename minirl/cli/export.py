@@ -69,7 +69,7 @@ def _write_whole(checkpoint: Path, output: Path, description: Description, dithe
             return saved[name][:] if dithered else saved[name][:].to(description.dtype)
 
     model_config = Architecture.read(checkpoint / "config.json")
-    description = replace(description, untrained=Weights(checkpoint, model_config).read_untrained())
+    description = replace(description, layout=Weights(checkpoint, model_config).read_layout())
     write_model(output.resolve(), dict(on_meta(model_config).named_parameters()), read, description)
 
 

@@ -215,7 +215,8 @@ def _read_tensors(folder: Path) -> dict[str, StoredTensor]:
             if not (_TENSOR.fullmatch(name) or _HEAD.fullmatch(name)) or not stored.is_float:
                 raise UserError(
                     f"{path} holds {stored.name}, but only adapters of the blocks' linear layers and a scalar head are "
-                    f"supported: no routers, gates of experts, routed experts or modules_to_save. {MERGE_ADVICE}"
+                    "supported: no modules_to_save, and no embedding, output head, router, experts' gate or routed "
+                    f"expert in target_modules. {MERGE_ADVICE}"
                 )
             tensors[name] = stored
     return tensors

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,6 +18,7 @@ from minirl.data.tokenizer_files import TEMPLATES_FOLDER, place_of
 from minirl.model.adapter import AdapterDescription
 from minirl.model.architecture import Architecture
 from minirl.model.families import FAMILIES, Family
+from minirl.model.layout import Layout
 from minirl.model.rope import older_rope_keys
 from minirl.model.weight_files import NAMED_FILE_KEY
 from minirl.utils.errors import UserError
@@ -108,8 +109,8 @@ class Description:
     """The chat template that it was trained with, if that is not the source's."""
     pad_token: str = ""
     """The token that a classifier's batches must be padded with."""
-    untrained: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    """The source's weights that the language model does not use. Only the rank that writes has them."""
+    layout: Layout = field(default_factory=Layout)
+    """The source's. Only the rank that writes has it."""
     adapter: AdapterDescription | None = None
     """It is set if the weights beside these files are only LoRA's."""
 

@@ -1,7 +1,7 @@
 """How files hold the experts' matrices, which are one matrix for each kind here.
 
 Granite's files, and transformers in memory, stack them as [experts, N, K]. Qwen's have a tensor for each expert and
-projection. Any of these is read, and an export has the layout that its family has on the hub.
+projection. Either form is read, and either can be written.
 """
 
 import re
@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from minirl.model.architecture import Architecture
-from minirl.model.families import Family
 from minirl.model.weight_files import JoinedTensor, StoredTensor
 from minirl.utils.errors import UserError
 
@@ -44,12 +43,12 @@ def _join(tensors: dict[str, StoredTensor], names: list[str], shape: list[int]) 
     return JoinedTensor.of(parts)
 
 
-def as_stored(name: str, tensor: Tensor, parameters: Mapping[str, Tensor], family: Family) -> dict[str, Tensor]:
-    """Return the views of one of a model's `parameters` that its family's files hold."""
+def split(name: str, tensor: Tensor, parameters: Mapping[str, Tensor], is_stacked: bool) -> dict[str, Tensor]:
+    """Undo `joined` for one of a model's `parameters`. Return views of it, by name."""
     if not (match := _JOINED.fullmatch(name)):
         return {name: tensor}
     count = len(parameters[f"{match[1]}.gate.weight"])
-    if family.stacks_experts:
+    if is_stacked:
         return {name: tensor.unflatten(0, (count, -1))}
     names = _separate_names(name, count)
     return dict(zip(names, tensor.chunk(len(names)), strict=True))

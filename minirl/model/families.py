@@ -46,7 +46,7 @@ class Family:
     expert_size_key: str = "intermediate_size"
     shared_expert_key: str = ""
     stacks_experts: bool = False
-    """Whether its files have one tensor for all experts, and not one for each."""
+    """Whether its files on the hub have one tensor for all experts, and not one for each."""
     attention_scale: Callable[[Config], float] | None = None
     """What multiplies q k, if that is not 1 / sqrt(head_dim)."""
     embedding_multiplier: Callable[[Config], float] = lambda config: 1.0
@@ -57,7 +57,7 @@ class Family:
     rope_keys: Callable[[Config, int], Config | None] = lambda config, layer: config
     """A config that has a layer's RoPE as Llama's would, or None if the layer has none."""
     stored_names: Renames = ()
-    """From our names of weights to those in its files."""
+    """From our names of weights to those in its files on the hub."""
     module_names: Renames = ()
     """From ours to those in a loaded model of transformers, which adapters go by."""
 
@@ -281,10 +281,14 @@ FAMILIES = {
         module_names=((r"^model\.", "model.language_model."),),
     ),
 }
-# From any family's names to ours, whichever trainer saved them.
-OUR_NAMES: Renames = (
+# What other trainers leave in the names of weights.
+WRAPPERS: Renames = (
     (r"^(module\.|pretrained_model\.|_orig_mod\.)+", ""),  # inside DDP, TRL's value-head model or torch.compile
     (r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.", ""),
+)
+# From any family's names to ours, whichever trainer saved them.
+OUR_NAMES: Renames = (
+    *WRAPPERS,
     (r"^model\.language_model\.", "model."),
     (r"^language_model\.", ""),
     (rf"^model\.(?={UNTRAINED.pattern})", ""),

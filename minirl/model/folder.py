@@ -12,7 +12,6 @@ from torch import Tensor
 
 from minirl.model.adapter import PEFT_PREFIX, WEIGHT_FILES
 from minirl.model.description import Description
-from minirl.model.expert_layout import as_stored
 from minirl.model.families import renamed
 from minirl.model.rounding import copy_rounded
 from minirl.model.weight_files import INDEX_FILE, SINGLE_FILE
@@ -51,9 +50,9 @@ class FolderWriter:
         self._draft = folder.with_name(f"{folder.name}.partial")
         self._owns_draft = False
         self._sizes = {name: parameter.numel() * description.dtype.itemsize for name, parameter in parameters.items()}
-        self._sizes |= {name: tensor.nbytes for name, tensor in description.untrained.items()}
+        self._sizes |= {name: tensor.nbytes for name, tensor in description.layout.untrained.items()}
         trained_sizes = {name: self._sizes[name] for name in parameters}
-        self._all_files = divide_into_files(trained_sizes, last_file=list(description.untrained))
+        self._all_files = divide_into_files(trained_sizes, last_file=list(description.layout.untrained))
         if description.adapter:
             self._all_files = {WEIGHT_FILES[0]: list(parameters)}
         self.files = {file: names for file, names in self._all_files.items() if names[0] in parameters}
@@ -75,7 +74,7 @@ class FolderWriter:
                 index = {"metadata": {"total_size": sum(self._sizes.values())}, "weight_map": weight_map}
                 write_json(self._draft / INDEX_FILE, index)
         for file in self._all_files.keys() - self.files.keys():
-            self.write(file, dict(self._description.untrained))
+            self.write(file, dict(self._description.layout.untrained))
 
     def write(self, file: str, tensors: dict[str, Tensor]) -> None:
         with self._errors(), phase("writing", probe=lambda: bytes_under(self._draft)):
@@ -91,15 +90,15 @@ class FolderWriter:
             self._draft.rename(self._folder)
 
     def _stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return the weights with the names and the layout of this family's files."""
-        family = self._description.family
+        """Return the weights as the files hold them."""
+        family, layout = self._description.family, self._description.layout
         if self._description.adapter:
             return {PEFT_PREFIX + renamed(name, family.module_names): tensor for name, tensor in tensors.items()}
-        parts = (as_stored(name, tensor, self._parameters, family) for name, tensor in tensors.items())
-        return {renamed(name, family.stored_names): tensor for part in parts for name, tensor in part.items()}
+        parts = (layout.stored(name, tensor, self._parameters, family) for name, tensor in tensors.items())
+        return {name: tensor for part in parts for name, tensor in part.items()}
 
     def _stored_names(self, file: str) -> list[str]:
-        tensors = {**self._parameters, **self._description.untrained}
+        tensors = {**self._parameters, **self._description.layout.untrained}
         return list(
             self._stored({name: torch.empty(tensors[name].shape, device="meta") for name in self._all_files[file]})
         )

@@ -71,7 +71,7 @@ def write_merged(folder: Path, source: Source, description: Description, device:
     weights = source.weights(show_progress=False)
     parameters = dict(on_meta(weights.model_config).named_parameters())
     changes = description.config_changes | {MERGED_KEY: source.location.merged_adapters()}
-    description = replace(description, config_changes=changes, untrained=weights.read_untrained(), adapter=None)
+    description = replace(description, config_changes=changes, layout=weights.read_layout(), adapter=None)
     write_model(folder, parameters, weights.read, description, device)
 
 

@@ -96,6 +96,10 @@ def has_weights(folder: Path) -> bool:
     )
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return _entry_file(folder) == folder / CHECKPOINT_INDEX
+
+
 def stored_tensors(folder: Path) -> list[StoredTensor]:
     """Return what the files say that they hold, with a value head's file last. No weight is read."""
     others = first_existing(folder, (UNTRAINED_FILE,)), first_existing(folder, VALUE_HEAD_FILES)

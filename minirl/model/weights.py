@@ -17,6 +17,7 @@ from minirl.model import expert_layout
 from minirl.model.adapter import MERGE_ADVICE, Adapter
 from minirl.model.architecture import Architecture
 from minirl.model.families import OUR_NAMES, UNTRAINED, renamed
+from minirl.model.layout import Layout, stored_names
 from minirl.model.transformer import on_meta
 from minirl.model.weight_files import StoredTensor, first_rows, has_weights, stored_tensors
 from minirl.utils.errors import UserError
@@ -40,7 +41,8 @@ class Weights:
         self, folder: Path, stated: Architecture, scalar: bool = False, adapters: Sequence[Adapter] = ()
     ) -> None:
         self._folder, self._adapters = folder, adapters
-        tensors = expert_layout.joined(_by_our_names(folder, adapters), stated)
+        self._as_stored = _by_our_names(folder, adapters)
+        tensors = expert_layout.joined(self._as_stored, stated)
         self._untrained = {name: tensors.pop(name) for name in list(tensors) if UNTRAINED.match(name)}
         self.scalar_head = _scalar_head(tensors, stated)
         if stated.tie_word_embeddings and _EMBEDDING not in tensors and _LM_HEAD in tensors:
@@ -86,9 +88,11 @@ class Weights:
                 f"not the ones that it had there. {remedy}"
             )
 
-    def read_untrained(self) -> dict[str, Tensor]:
-        """Return the weights that the language model does not use, such as a vision tower's, for an export to keep."""
-        return {name: stored.read(slice(None)) for name, stored in self._untrained.items()}
+    def read_layout(self) -> Layout:
+        """Return what an export keeps of these files, so that it needs them no more."""
+        own = {name: stored for name, stored in self._as_stored.items() if stored.path.parent == self._folder}
+        untrained = {name: stored.read(slice(None)) for name, stored in self._untrained.items()}
+        return Layout(stored_names(self._folder, own), untrained)
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Return these rows of a tensor. No others are read from the disk."""

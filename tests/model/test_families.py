@@ -195,6 +195,30 @@ def test_the_wrapper_loads_under_the_names_that_transformers_holds_in_memory(mod
     assert logit_error(copy, CPU) < TOLERANCE["cpu"]
 
 
+def saved_the_other_way(source, copy, family):
+    """transformers writes each of these families in two layouts, and the tiny models have only one."""
+    shutil.copytree(source, copy, ignore=shutil.ignore_patterns("*.safetensors"))
+    loaded = tiny.load_reference(source)  # which would save under the names that it has read
+    type(loaded)(loaded.config).save_pretrained(copy, save_original_format="qwen3_5" in family)
+    assert stored_shapes(copy).keys() != stored_shapes(source).keys()
+    return copy
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "gemma3", "qwen3_5_moe_text"])
+def test_every_export_has_the_layout_of_its_source(train, model_of, tmp_path, family):
+    source = saved_the_other_way(model_of(family), tmp_path / "source", family)
+    expected, flags = stored_shapes(source), ("--run.steps", 1, "--data.eval")
+    path = train("--model.path", source, *flags).path
+    by_lora = train("--model.path", source, *flags, "--lora.rank", 2, name="lora").path
+    minirl.Model(source).save(tmp_path / "saved")
+    assert not change_in_transformers(tmp_path / "saved", source).any()
+    shutil.rmtree(source)
+    main(["export", str(path)])
+    minirl.Model(path / "checkpoints/step-000001").save(tmp_path / "further")
+    for folder in (path / "model", by_lora / "model", tmp_path / "saved", path / "model-step-1", tmp_path / "further"):
+        assert stored_shapes(folder) == expected
+
+
 def test_an_adapter_of_the_wrapper_may_have_untouched_ones_in_the_vision_tower(model_of, tmp_path):
     reference = tiny.write_adapter(tmp_path, model_of("gemma3"))
     with pytest.raises(UserError, match="vision_tower"):
