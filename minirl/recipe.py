@@ -131,7 +131,7 @@ def _read_recipe(recipe: str | None) -> tuple[Values, str]:
         return {}, "run"
     path = Path(recipe).absolute()
     if not os.path.isfile(path):
-        shipped = {file.stem: file for file in sorted(_SHIPPED.rglob("*.toml"))}
+        shipped = dict(sorted((file.stem, file) for file in _SHIPPED.rglob("*.toml")))
         if recipe not in shipped:
             raise UserError(f"The recipe {recipe} is neither a file nor a shipped name. {suggest(recipe, shipped)}")
         path = shipped[recipe]

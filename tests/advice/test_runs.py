@@ -36,7 +36,7 @@ CASES = [
     ),
     ("train dpo.toml --run.epochs 0.1", {}, "Raise --run.epochs", ["--run.epochs 2"]),
     (
-        "train dpo.toml --run.epochs 1 --run.seed 1",
+        "train dpo.toml --run.epochs 1 --run.seed 1 --model.path first/model",  # with another path, none is offered
         {},
         "give another --run.dir and a higher --run.epochs, and: --run.resume-from",
         [f"{ELSEWHERE} --run.epochs 2 --run.resume-from {LAST}"],

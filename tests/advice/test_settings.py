@@ -32,7 +32,7 @@ CASES = [
     ),
     (f"{PLAN} --nodes 2", {}, "Choose from: --gpus,", [("nodes", "gpus")]),
     (PLAN.replace("plan", "fit"), {}, "Choose from: train, plan,", [("fit", "plan")]),
-    (PLAN.replace("plan", "plan sums"), {}, "gsm8k, gsm8k-granite,", [("sums", "gsm8k")]),
+    (PLAN.replace("plan", "plan sums"), {}, "grpo-long, gsm8k, gsm8k-granite,", [("sums", "gsm8k")]),
     (
         PLAN.replace("plan", "plan a.toml"),
         {"a.toml": "rollout.completions = 4"},

@@ -12,6 +12,6 @@ UNTESTED = {
 def test_every_script_has_a_smoke_test_or_a_reason_to_have_none():
     scripts = {path.stem for path in tiny.ROOT.glob("bench/*.py")}
     files = Path(__file__).parent.glob("test_*.py")
-    tested = {path.stem.removeprefix("test_") for path in files if "\ndef test_" in path.read_text()}
+    tested = {path.stem.removeprefix("test_") for path in files if "def test_" in path.read_text()}
     assert scripts - tested == UNTESTED.keys(), "Add tests/bench/test_SCRIPT.py, or give a reason in UNTESTED."
     assert all(reason.startswith(("GPU only: ", "Helper module: ")) for reason in UNTESTED.values())

@@ -71,7 +71,10 @@ def test_the_plan_counts_each_layer(uneven, folder):
     assert gathered[1:] == [(usual, 2), (wide, 1)]
 
 
-@pytest.mark.parametrize("model_type", [name for name in FAMILIES if "granite" not in name])  # which have no such class
+HAS_NO_CLASSIFIER = ("granite", "qwen3_5_moe")
+
+
+@pytest.mark.parametrize("model_type", [name for name in FAMILIES if not name.startswith(HAS_NO_CLASSIFIER)])
 def test_a_familys_class_is_named_as_in_transformers(model_type):
     model = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(transformers.AutoConfig.for_model(model_type))]
     assert model.__name__ == f"{FAMILIES[model_type].class_prefix}ForSequenceClassification"

@@ -76,8 +76,9 @@ def test_where_memory_is_short_the_cache_still_holds_one_sequence_of_an_evaluati
     found = plan("7b", f"{flags} 200000")
     assert found["fits"] and found["system"]["kv_pool_tokens"] >= 201024
     assert found["warnings"][-1].startswith("episodes can reach 201024 tokens with eval.max_new_tokens, and the policy")
-    [remedy] = [text for text in plan("7b", f"{flags} 800000")["remedies"] if text.startswith("--eval.")]
-    assert plan("7b", f"{flags} 800000 {remedy}")["fits"]
+    too_long = f"{flags} 1600000"  # whose keys alone take 85 GiB
+    [remedy] = [text for text in plan("7b", too_long)["remedies"] if text.startswith("--eval.")]
+    assert plan("7b", f"{too_long} {remedy}")["fits"]
 
 
 def test_the_teacher_is_planned_for_an_evaluations_length_and_the_reference_is_not(plan, qwen):

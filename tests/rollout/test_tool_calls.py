@@ -130,6 +130,9 @@ class Script:
     def check_stop(self):
         pass
 
+    def forget(self, episode):
+        pass
+
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
