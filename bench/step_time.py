@@ -61,6 +61,14 @@ CASES = {
         lambda own, _: own["tokens_per_second"] >= 25_000,
         cycle=4,
     ),
+    "carried-auto": Case("math", ("--rollout.extra-groups=auto",), cycle=5),
+    "reason-carried": Case(
+        "reason",
+        ("--rollout.extra-groups=auto",),
+        lambda own, _: own["tokens_per_second"] >= 14_000,
+        cycle=5,
+        least_steps=1,
+    ),
     "math-ppo": Case("math", is_within_limit=times_math(2)),
     "math-stop": Case("math", ("--rollout.stop", *STOP_STRINGS), times_math(1.03)),
     "math-lora": Case("math", ("--lora.rank=32",), times_math(1.15)),
@@ -106,7 +114,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--trace", action="store_true", help="profile one step more")
     parser.add_argument(
-        "--steps", type=int, help="to time after the warm-up; the default and least is 3, or 1 for reason"
+        "--steps", type=int, help="to time after the warm-up; the default and least is 3, or 1 on reason"
     )
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"), help="where workloads are kept")

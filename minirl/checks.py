@@ -93,8 +93,9 @@ def _out_of_bounds(config: Config) -> Problems:
 def _oversized_step(config: Config) -> Problems:
     """Yield the largest of the settings that together take a step past a limit."""
     rollout, values = config.rollout, flatten(config)
-    if (rollout.prompts_per_step + rollout.extra_groups) * rollout.group_size > MAX_STEP_EPISODES:
-        name = max(("rollout.prompts_per_step", "rollout.group_size", "rollout.extra_groups"), key=values.__getitem__)
+    if rollout.groups_in_flight * rollout.group_size > MAX_STEP_EPISODES:
+        extra = "rollout.max_staleness" if rollout.extra_groups == "auto" else "rollout.extra_groups"
+        name = max(("rollout.prompts_per_step", "rollout.group_size", extra), key=values.__getitem__)
         product = "(rollout.prompts_per_step + rollout.extra_groups) x rollout.group_size"
         yield name, f"lower: the limit for a step is {MAX_STEP_EPISODES:,} episodes, which are {product}"
     if config.optim.updates_per_step > MAX_STEP_UPDATES:
@@ -138,7 +139,10 @@ def _rl_conflicts(config: Config, needs_rewards: bool) -> Problems:
     if rollout.extra_rounds and (rollout.group_size < 2 or lacks_rewards):
         rule = "0 unless there is a reward and rollout.group_size is at least 2: every group would be replaced"
         yield "rollout.extra_rounds", rule
-    if rollout.extra_groups > (limit := rollout.prompts_per_step * rollout.max_staleness):
+    if rollout.extra_groups == "auto" and not rollout.max_staleness:
+        yield "rollout.max_staleness", "at least 1 with partial rollouts"
+    limit = rollout.prompts_per_step * rollout.max_staleness
+    if rollout.extra_groups != "auto" and rollout.extra_groups > limit:
         rule = f"at most rollout.prompts_per_step x rollout.max_staleness = {limit}: more would have to wait for longer"
         yield "rollout.extra_groups", rule
     if config.optim.mini_batches > rollout.prompts_per_step:

@@ -252,10 +252,16 @@ class RolloutConfig:
     """In a mixture of experts, whether the trainer sends each token through the experts that the sampler chose."""
     extra_rounds: int = 0
     """Dynamic sampling: the most further rounds of prompts in a step, to replace groups with all rewards equal."""
-    extra_groups: int = 0
-    """Partial rollouts: groups in flight beyond a step's. Those that finish last go on in the next step. 0 is off."""
-    max_staleness: int = setting(4, used_if=lambda config: config.rollout.extra_groups > 0)
+    extra_groups: Auto | int = 0
+    """Partial rollouts: groups in flight beyond a step's. 0 is off, and auto is all that max_staleness allows."""
+    max_staleness: int = setting(4, used_if=lambda config: config.rollout.extra_groups != 0)
     """The most steps for which a group stays a partial rollout. Then a step waits for it."""
+
+    @property
+    def groups_in_flight(self) -> int:
+        """The groups that are sampled at a time, over all ranks."""
+        extra = self.prompts_per_step * self.max_staleness if self.extra_groups == "auto" else self.extra_groups
+        return self.prompts_per_step + extra
 
 
 @dataclass(frozen=True, kw_only=True)

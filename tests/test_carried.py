@@ -82,6 +82,14 @@ def test_however_groups_finish_no_group_waits_for_longer_than_the_bound(seed):
         assert all(step - drawn_in[group] < bound for group in carried.groups)
 
 
+def test_auto_puts_all_in_flight_that_the_bound_allows(train, folder):
+    flags = "--rollout.max-staleness", 2, "--rollout.max-new-tokens", 6, "--run.steps", 4, "--data.eval"
+    automatic = train(*flags, "--rollout.extra-groups", "auto")
+    automatic.assert_same(train(*flags, "--rollout.extra-groups", 8, name="given"), folder, exactly=True)
+    assert automatic.steps[0]["prompts_drawn"] == 12
+    assert [sample["group"] for sample in automatic.samples[::3]] == list(range(16))  # none is chosen by its length
+
+
 def test_more_extra_groups_than_the_bound_allows_are_refused(train, capsys):
     with pytest.raises(SystemExit, match=r"^1$"):
         train(*CARRY.split(), "--rollout.extra-groups", 9)

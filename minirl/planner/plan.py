@@ -187,12 +187,23 @@ class Setup:
         """The number of episodes that a rank samples at a time, in training."""
         rollout, world_size = self.config.rollout, self.machine.world_size
         if rollout.extra_groups and not self.config.environment.factory:  # then a group is whole on one rank
-            return math.ceil((rollout.prompts_per_step + rollout.extra_groups) / world_size) * rollout.group_size
+            return math.ceil(rollout.groups_in_flight / world_size) * rollout.group_size
         if rollout.extra_groups:  # and here it also stays there, which can be less even
-            whole_steps, rest = divmod(rollout.prompts_per_step + rollout.extra_groups, rollout.prompts_per_step)
+            whole_steps, rest = divmod(rollout.groups_in_flight, rollout.prompts_per_step)
             groups = whole_steps * math.ceil(rollout.prompts_per_step / world_size) + math.ceil(rest / world_size)
             return groups * rollout.group_size
         return math.ceil(rollout.prompts_per_step * rollout.group_size / world_size)
+
+    @property
+    def slots_per_sequence(self) -> int:
+        """The room in the KV cache that the planner expects a running sequence to take.
+
+        That is its full length. But partial rollouts are for lengths that vary, and run so many sequences that the mean
+        can be counted on: half of the limit, and a share of the prompt.
+        """
+        rollout = self.config.rollout
+        mean = math.ceil(self.longest_row / rollout.group_size + rollout.max_new_tokens / 2)
+        return mean if rollout.extra_groups else self.longest
 
     @property
     def scores_the_policy(self) -> bool:

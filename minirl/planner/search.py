@@ -156,7 +156,8 @@ def _sampler_sizes(setup: Setup) -> list[tuple[int, int]]:
         at_full_length = max(1, round(share * limit))
         cache_tokens = at_full_length * setup.longest
         # The KV cache holds more sequences while they are short.
-        while_young = max(2 * at_full_length, cache_tokens // (setup.longest_row + _YOUNG_TOKENS))
+        young_slots = min(setup.longest_row + _YOUNG_TOKENS, setup.slots_per_sequence)
+        while_young = max(2 * at_full_length, cache_tokens // young_slots)
         batch = min(max_batch, while_young) if system.decode_batch == "auto" else max_batch
         cache_tokens = max(cache_tokens, setup.longest_sampled)
         sizes.add((batch, cache_tokens if system.kv_pool_tokens == "auto" else system.kv_pool_tokens))

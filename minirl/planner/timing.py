@@ -83,21 +83,19 @@ def _balanced(setup: Setup, groups: int, budget: int) -> tuple[int, float]:
 
 def _sampling_seconds(setup: Setup, plan: Plan) -> float:
     model_config, rollout, itemsize = setup.model_configs["policy"], setup.config.rollout, plan.torch_dtype.itemsize
-    running = max(1, min(setup.episodes, plan.decode_batch, plan.kv_pool_tokens // setup.longest))
+    running = max(1, min(setup.episodes, plan.decode_batch, plan.kv_pool_tokens // setup.slots_per_sequence))
     decode_steps = rollout.max_new_tokens * (1 + setup.episodes / running) / 2  # the last to start may be the longest
     reading_weights = setup.sampler_bytes(itemsize) / MEMORY_SPEED
     keys_seen = setup.episodes * rollout.max_new_tokens / 2 * (setup.longest_row + rollout.max_new_tokens / 4)
     prefilled = math.ceil(setup.episodes / min(running, rollout.group_size)) * setup.longest_row
-    return (
+    state_bytes = setup.episodes * rollout.max_new_tokens * model_config.state_bytes(itemsize)  # read and written
+    seconds = (
         decode_steps * (reading_weights + model_config.num_layers * _DECODE_LAYER_SECONDS)
-        + setup.episodes
-        * rollout.max_new_tokens
-        * model_config.state_bytes(itemsize)
-        / MEMORY_SPEED  # read and written
-        + keys_seen * model_config.kv_elements * itemsize / MEMORY_SPEED
+        + (state_bytes + keys_seen * model_config.kv_elements * itemsize) / MEMORY_SPEED
         + model_config.flops(prefilled, 0, keys_seen=prefilled * setup.longest_row / 2) / FLOPS
-        + (_CAPTURE_SECONDS if plan.sampler_memory == "release" else 0)
     )
+    steps_served = rollout.groups_in_flight / rollout.prompts_per_step  # more than 1 with partial rollouts
+    return seconds / steps_served + (_CAPTURE_SECONDS if plan.sampler_memory == "release" else 0)
 
 
 def _arithmetic_seconds(setup: Setup, plan: Plan, work: _Pass) -> float:

@@ -130,8 +130,6 @@ def _thin_batch(totals: Reading, setup: Setup, plan: Plan) -> _Waste:
     if sum(held_back.values()) > totals["decode_steps"] / 3:
         remedy = f"Others were waiting, so if memory allows, raise system.{limit}"
     else:
-        is_at_limit = rollout.extra_groups == rollout.prompts_per_step * rollout.max_staleness
-        settings = "rollout.extra_groups and rollout.max_staleness" if is_at_limit else "rollout.extra_groups"
-        remedy = f"Raise {settings}, to carry long completions into the next step"
+        remedy = "A higher rollout.prompts_per_step samples more in the time that the longest completion takes"
     what = f"decoding a batch that held {batch:.1f} sequences on average, of {full:.0f}"
     return _Waste(totals["decode_seconds"] * (1 - batch / full), what, remedy)

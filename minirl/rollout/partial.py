@@ -52,16 +52,16 @@ class InFlight:
     def of(cls, carried: Episodes, prompts_drawn: int, config: RolloutConfig, steps_left: int) -> Self:
         """Top the `carried` groups up with new ones. Towards the run's end those are fewer, so that none is left over.
 
-        A round draws prompts up to the number `groups_done + prompts_per_step + extra_groups`, and what it drew is
-        due `max_staleness` rounds later. That limit rises by a step's groups in each round, so no more fall due.
+        A round draws prompts up to the number `groups_done + groups_in_flight`, and what it drew is due
+        `max_staleness` rounds later. That limit rises by a step's groups in each round, so no more fall due.
         With 4 groups a step, 8 extra and a staleness of 2, round 1 draws groups 0 to 11, of which 0 to 3 are due in
         it, 4 to 7 in round 2, and 8 to 11 in round 3.
         """
         carried_groups, per_step = sorted(set(carried.groups)), config.prompts_per_step
         groups_done = prompts_drawn - len(carried_groups)
-        in_flight = per_step + min(config.extra_groups, per_step * steps_left)
+        in_flight = min(config.groups_in_flight, per_step * (1 + steps_left))
         new_groups = range(prompts_drawn, max(prompts_drawn, groups_done + in_flight))
-        due_below = groups_done + per_step + config.extra_groups - per_step * config.max_staleness
+        due_below = groups_done + config.groups_in_flight - per_step * config.max_staleness
         return cls([*carried_groups, *new_groups], new_groups, per_step, due_below)
 
     def quota(self, rank: int, world_size: int) -> Quota:

@@ -27,6 +27,12 @@ CASES = [
         (f"{PLAN} {flags}", {}, rule, changes)
         for flags, rule, *changes in [
             ("--rollout.group-size 15626", "limit for a step is 500,000", "--rollout.group-size 15625"),
+            ("--rollout.extra-groups auto --rollout.max-staleness 0", "at least 1 with", "--rollout.max-staleness 1"),
+            (
+                "--rollout.extra-groups auto --rollout.max-staleness 2000",
+                "max_staleness is 2000, but must be lower",
+                "--rollout.max-staleness 4",
+            ),
             ("--optim.ppo-epochs 10001", "limit for a step is 10,000", "--optim.ppo-epochs 10000"),
         ]
     ),

@@ -81,6 +81,11 @@ def test_where_memory_is_short_the_cache_still_holds_one_sequence_of_an_evaluati
     assert plan("7b", f"{too_long} {remedy}")["fits"]
 
 
+def test_partial_rollouts_get_a_wide_batch_without_a_cache_so_large_that_it_has_to_be_released(plan):
+    system = plan("1.5b", "--gpus 1 --data.max-prompt-tokens 320 --rollout.extra-groups auto")["system"]
+    assert (system["decode_batch"], system["sampler_memory"]) == (1024, "keep")
+
+
 def test_the_teacher_is_planned_for_an_evaluations_length_and_the_reference_is_not(plan, qwen):
     flags = f"--algorithm distill --model.teacher {qwen}/1.5b --loss.kl-coef 0.1 --system.micro-batch-tokens 2048"
     usual, long = (plan("1.5b", f"{flags} {more}")["phases"] for more in ("--data.eval held.jsonl", LONG_EVALUATION))

@@ -88,8 +88,8 @@ def test_the_advice_for_an_async_judge_names_its_concurrency(train, monkeypatch,
 @pytest.mark.parametrize(
     ("flags", "setting"),
     [
-        ("--rollout.max-new-tokens 400", "Raise rollout.extra_groups,"),
-        ("--rollout.max-new-tokens 16384 --system.kv-pool-tokens 20000", "Raise rollout.extra_groups,"),
+        ("--rollout.max-new-tokens 400", "A higher rollout.prompts_per_step"),
+        ("--rollout.max-new-tokens 16384 --system.kv-pool-tokens 20000", "A higher rollout.prompts_per_step"),
         ("--rollout.max-new-tokens 400 --rollout.extra-groups 4 --rollout.max-staleness 1", "rollout.max_staleness"),
         ("--rollout.max-new-tokens 100 --system.decode-batch 3", "system.decode_batch"),
         ("--rollout.max-new-tokens 100 --system.kv-pool-tokens 120", "system.kv_pool_tokens"),
