@@ -20,7 +20,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -40,21 +40,30 @@ from minirl.rollout.rewards import fail_unscored, give_lowest
 from minirl.rollout.rollout import Rollouts
 from minirl.utils import memory
 
-MEAN_TOKENS, LONGEST, PROMPT_TOKENS, GROUP_SIZE, MICRO_BATCH_TOKENS = 4096, 32768, 512, 8, 16384
+MICRO_BATCH_TOKENS = 16384
 MAX_SECONDS, MAX_GIB = 2.0, 1.5
 CPU = torch.device("cpu")
 
 
-def make_episodes(numbers: list[int]) -> list[Episode]:
+class Shape(NamedTuple):
+    prompt_tokens: int
+    mean_tokens: int
+    longest: int
+    group_size: int
+
+
+LARGE = Shape(prompt_tokens=512, mean_tokens=4096, longest=32768, group_size=8)
+
+
+def make_episodes(numbers: list[int], shape: Shape) -> list[Episode]:
     generator, episodes = np.random.default_rng(numbers[:1]), []
     for number in numbers:
-        length = LONGEST if number == 0 else min(1 + int(generator.exponential(MEAN_TOKENS)), LONGEST)
+        length = shape.longest if number == 0 else min(1 + int(generator.exponential(shape.mean_tokens)), shape.longest)
         ids, logprobs = generator.integers(150_000, size=length).tolist(), (-generator.random(length)).tolist()
         facts: dict[str, Any] = {"finish": "stop", "reward": float(generator.integers(2))}
         facts["entropies"] = generator.random(length).tolist()
-        episodes.append(
-            Episode(number // GROUP_SIZE, number, [7] * PROMPT_TOKENS, ids, [True] * length, logprobs, **facts)
-        )
+        group, prompt = number // shape.group_size, [7] * shape.prompt_tokens
+        episodes.append(Episode(group, number, prompt, ids, [True] * length, logprobs, **facts))
     return episodes
 
 
@@ -86,7 +95,7 @@ def time_a_step(config: Config, ranks: RankOfMany, local_episodes: list[Episode]
     began = time.perf_counter()
     episodes = replace(episodes, infos=give_lowest(fail_unscored(episodes.infos, prompts), {}))
     rollouts = Rollouts.keeping(prompts.keys(), episodes, prompts, needs_rewards=True)
-    rewards = final_rewards(rollouts.episodes, config.reward, LONGEST)
+    rewards = final_rewards(rollouts.episodes, config.reward, config.rollout.max_new_tokens)
     inputs = AdvantageInputs(rollouts.episodes, rewards, ref_logprobs, None, values)
     advantages, returns = ESTIMATORS[config.loss.advantage](inputs, config.loss)
     advantage_metrics(inputs, returns, config.loss)
@@ -103,19 +112,22 @@ def time_a_step(config: Config, ranks: RankOfMany, local_episodes: list[Episode]
     return sizes | seconds | {"seconds": sum(seconds.values())}
 
 
-def measure(algorithm: str, count: int, world_size: int) -> dict[str, Any]:
+def measure(algorithm: str, count: int, world_size: int, shape: Shape = LARGE) -> dict[str, Any]:
     torch.set_num_threads(1)  # a rank has a share of its node's cores
-    config = minirl.configure(settings={"algorithm": algorithm, "rollout.max_new_tokens": LONGEST})
+    config = minirl.configure(settings={"algorithm": algorithm, "rollout.max_new_tokens": shape.longest})
     ranks = RankOfMany(0, [0] * world_size, CPU)
     with tempfile.TemporaryDirectory() as folder:
         RankOfMany.folder = Path(folder)
         for rank in range(world_size):
-            header, payload = Episodes.of(make_episodes(replace(ranks, rank=rank).share(range(count)))).to_bytes()
+            theirs = make_episodes(replace(ranks, rank=rank).share(range(count)), shape)
+            header, payload = Episodes.of(theirs).to_bytes()
             Path(folder, f"{rank}.header").write_bytes(pickle.dumps((header, len(payload))))
             payload.tofile(Path(folder, f"{rank}.bytes"))
-        local_episodes = make_episodes(ranks.share(range(count)))
+        received = sum(path.stat().st_size for path in Path(folder).iterdir())
+        local_episodes = make_episodes(ranks.share(range(count)), shape)
         first, *steps = (time_a_step(config, ranks, local_episodes) for _ in range(4))
     figures = {name: statistics.median(step[name] for step in steps) for name in first}
+    figures["received_bytes"] = received
     figures |= {"first_step_seconds": first["seconds"], "peak_gib": memory.usage(CPU)["peak_gib"]}
     return {"algorithm": algorithm} | {name: round(value, 3) for name, value in figures.items()}
 
