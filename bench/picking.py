@@ -25,6 +25,7 @@ from minirl.model.transformer import on_meta
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.runner import MAX_STEPS, Cursor, Runner
 from minirl.sampler.sampling import SamplingParams
+from minirl.sampler.seats import Seats
 
 BATCH, KEYS, REPEATS, BAR = 256, 600, 15, 1.2
 CUTS = {"plain": {}, "top-p 0.9": {"top_p": 0.9}, "top-p 0.9, top-k 50": {"top_p": 0.9, "top_k": 50}}
@@ -43,7 +44,7 @@ def make_runner(architecture: str, batch: int, settings: dict[str, Any]) -> Runn
     for keys, values in cache.layers:
         keys.normal_(), values.normal_()
     model = InferenceModel(model_config, dtype, device, config.weights == "int8")
-    runner = Runner(model, cache, SamplingParams.of(config, softmax), batch)
+    runner = Runner(model, cache, Seats(cache, end_ids=()), SamplingParams.of(config, softmax), batch)
     weights = on_meta(model_config).named_parameters()
     runner.load((name, torch.normal(float("norm" in name), 0.02, w.shape, device=device)) for name, w in weights)
     return runner

@@ -60,7 +60,7 @@ class Setting:
     zero_means: str = ""
     """If this is set, 0 is allowed outside the bounds."""
     hint: str = ""
-    """What else to tell a user whose value is out of bounds."""
+    """What else to tell a user whose value is refused."""
     path: Literal["model", "rows", "function", "file", "folder", "checkpoint"] | None = None
     """What its paths lead to. They are made absolute as they are read."""
     keywords: tuple[str, ...] = ()
@@ -178,7 +178,7 @@ class LoraConfig:
     """The adapters' rank. 0 is off, unless `path` is set. LoRA's default learning rates are ten times higher."""
     alpha: float = setting(32.0, above=0, used_if=_has_lora)
     """An adapter's output is multiplied by alpha / rank."""
-    targets: tuple[LoraTarget, ...] = setting(get_args(LoraTarget), used_if=_has_lora)
+    targets: tuple[LoraTarget, ...] = setting(get_args(LoraTarget), hint="Leave it out for all", used_if=_has_lora)
     """The linear layers of each block that get an adapter. By default all that it has."""
     path: str = setting("", path="model", may_change=_are_both_set)
     """A PEFT adapter to start from, as a folder or hub name. It gives the rank, alpha and targets."""

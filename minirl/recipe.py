@@ -205,7 +205,7 @@ def _typed(given: Mapping[str, Any], place: object) -> Values:
             # A table or a NAME=VALUE in the wrong place may have been meant for `reward.arguments`.
             may_hold_a_key = setting.is_secret or re.search("[={]", repr(value))
             shown = "of another type" if may_hold_a_key else f"{value!r:.200}"
-            raise UserError(f"{place}: {name} is {shown}, but must be {describe_type(setting.type)}.") from None
+            raise UserError(f"{place}: {name} is {shown}, but must be {_expected(setting)}.") from None
     return values
 
 
@@ -249,6 +249,10 @@ def _setting(name: str, place: object) -> Setting:
     misplaced = [other for other in SETTINGS if other.endswith(f".{key}") or other.startswith(f"{name}.")]
     neighbours = [other for other in SETTINGS if other.startswith(f"{section}.")]
     raise UserError(f"{place}: there is no setting {name}. {suggest(name, misplaced or neighbours or SETTINGS)}")
+
+
+def _expected(setting: Setting) -> str:
+    return ". ".join(filter(None, [describe_type(setting.type), setting.hint]))
 
 
 def describe_type(annotation: Any) -> str:
@@ -324,7 +328,7 @@ def _read_flag(word: str, arguments: list[str]) -> tuple[str, Any]:
         if setting.is_secret:
             raise UserError(f"{flag} cannot be read. Give it as {flag} NAME=VALUE ...") from None
         shown = re.sub("=.*", "=***", " ".join([attached, *arguments]).strip())  # a stray NAME=VALUE may be a key
-        raise UserError(f"{flag}: {name} is {shown!r}, but must be {describe_type(setting.type)}.") from None
+        raise UserError(f"{flag}: {name} is {shown!r}, but must be {_expected(setting)}.") from None
     return name, parsed.value
 
 

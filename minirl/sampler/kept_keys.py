@@ -1,4 +1,4 @@
-"""Between an episode's turns its keys stay in the KV cache, so that the next turn prefills only the reply.
+"""Between an episode's turns its keys and any state stay in the cache, so that the next turn prefills only the reply.
 
 They only take room that nothing else wants. No sequence waits for it, or is preempted.
 """
@@ -19,6 +19,9 @@ class _Kept(NamedTuple):
 class KeptKeys:
     def __init__(self) -> None:
         self._by_seed: dict[int, _Kept] = {}  # oldest first
+
+    def __len__(self) -> int:
+        return len(self._by_seed)
 
     @property
     def extents(self) -> list[CompletionExtent]:
@@ -42,9 +45,8 @@ class KeptKeys:
     def forget(self, episode: Episode) -> None:
         self._by_seed.pop(episode.seed, None)
 
-    def evict_oldest(self) -> bool:
-        """Give up one episode's keys, or return False if none are kept."""
-        return bool(self._by_seed) and bool(self._by_seed.pop(next(iter(self._by_seed))))
+    def evict_oldest(self) -> CompletionExtent:
+        return self._by_seed.pop(next(iter(self._by_seed))).extent
 
     def clear(self) -> None:
         self._by_seed.clear()

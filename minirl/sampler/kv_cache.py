@@ -2,7 +2,7 @@
 
 A group's prompt has one extent, which its sequences share, and each completion has another. That one starts with a
 share of the free slots, and moves when it is outgrown. So the cache holds as many sequences as their present lengths
-allow, however high the limit on their lengths is. A running sequence also has a seat, for layers that keep a state.
+allow, however high the limit on their lengths is. Layers that keep a state have `seats.py` in place of slots.
 """
 
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from minirl.model.architecture import Architecture
-from minirl.model.mixing import KeyCache, StateCache, new_cache
+from minirl.model.mixing import KeyCache, new_cache
 from minirl.utils.memory import to_device
 
 MIN_HEADROOM = 64  # with less, extents would spend their time moving
@@ -68,13 +68,6 @@ class KVCache:
         free = self.slots - sum(extent.length for extent in extents)
         headroom = max(MIN_HEADROOM, free // (2 * len(completions)))  # the other half is for those yet to come
         return self._move(outgrown, set(extents) - set(outgrown), headroom) or self._move(extents, (), headroom)
-
-    def clear_seats(self, seats: Sequence[int]) -> None:
-        """Make these seats' states those of a sequence with no tokens."""
-        if tensors := [tensor for layer in self.layers if isinstance(layer, StateCache) for tensor in layer]:
-            index = to_device(np.array(seats), self.next_tokens.device)
-            for tensor in tensors:
-                tensor.index_fill_(0, index, 0)
 
     def _move(self, extents: Sequence[Extent], staying: Collection[Extent], headroom: int) -> bool:
         """Move each extent into the first gap that holds it. If one finds no gap, move none and return False."""

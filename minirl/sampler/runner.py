@@ -2,7 +2,7 @@
 
 All that a decode step reads lies in tensors that the step itself advances, so steps are queued with no word
 from the host, and nothing here waits for the GPU. A row that has ended decodes on, harmlessly, in its own
-extent and seat.
+extent.
 """
 
 import bisect
@@ -24,6 +24,7 @@ from minirl.routes import Routing
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.prefill import Chunk
 from minirl.sampler.sampling import SamplingParams, sample_tokens
+from minirl.sampler.seats import Seats
 from minirl.utils.memory import Released, to_device, to_host
 from minirl.utils.phases import phase
 from minirl.utils.private_torch import mark_static
@@ -46,10 +47,11 @@ class Cursor(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: InferenceModel, cache: KVCache, params: SamplingParams, batch: int) -> None:
+    def __init__(self, model: InferenceModel, cache: KVCache, seats: Seats, params: SamplingParams, batch: int) -> None:
         """The runner decodes up to `batch` sequences."""
         self._model = model
         self._cache = cache
+        self._seats = seats
         self.params = params
         """They may be replaced while no sequence runs."""
         self._captured_with = params  # this also keeps alive the tensors that the graphs read
@@ -134,11 +136,12 @@ class Runner:
         _, prefix_lengths, starts, lengths, last_offsets, seeds, seats = self._cursors[:size].unbind(dim=1)
         positions = prefix_lengths + lengths
         spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
-        attention, routing = for_decoding(self._cache.layers, spans, seats.clone()), Routing()
+        attention, routing = for_decoding(self._cache.layers, spans, self._seats.to_advance(seats)), Routing()
         hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention, routing)
         logits = matmul_fp32(self._model.module.head_input(hidden), self._model.module.head_weight.T)
         tokens, logprobs, entropies = sample_tokens(logits, seeds, positions, self._captured_with)
         self._cache.next_tokens[starts] = tokens
+        self._seats.freeze_ended(seats, tokens)
         torch.minimum(lengths + 1, last_offsets, out=lengths)
         newest = torch.stack([tokens.float(), logprobs, entropies], dim=1)  # fp32 is exact for ids below 2^24
         if self._model.model_config.route_format:

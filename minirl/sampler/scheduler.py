@@ -9,7 +9,7 @@ import contextlib
 import functools
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -26,6 +26,7 @@ from minirl.sampler.prefill import prefill_batches
 from minirl.sampler.route_recorder import RouteRecorder
 from minirl.sampler.runner import MAX_STEPS, Cursor, Runner
 from minirl.sampler.sampling import SamplingParams
+from minirl.sampler.seats import Seats
 from minirl.sampler.stop_strings import Decode, StopStrings
 from minirl.utils.errors import Diverged
 from minirl.utils.phases import phase
@@ -72,7 +73,8 @@ class Scheduler:
         device = softmax.unknown.device
         model = InferenceModel(model_config, dtype, device, config.weights == "int8", shared_base)
         self._cache = KVCache(model_config, capacity.cache_tokens, capacity.batch, dtype, device)
-        self._runner = Runner(model, self._cache, SamplingParams.of(config, softmax), capacity.batch)
+        self._seats = Seats(self._cache, self._end_ids)
+        self._runner = Runner(model, self._cache, self._seats, SamplingParams.of(config, softmax), capacity.batch)
         self._configure(config)
         self.layers = self._runner.layers
         self.counts: Counter[str] = Counter()  # of the work done, for the speed metrics
@@ -117,7 +119,7 @@ class Scheduler:
     def add(self, episodes: Iterable[Episode], first: bool = False) -> None:
         """Put the unfinished episodes in the waiting queue: at its end, or `first`."""
         unfinished = by_group(episode for episode in episodes if not episode.finish)
-        groups = [part for group in unfinished for part in _by_prompt(group)]
+        groups = [part for group in unfinished for part in self._by_prefix(group)]
         parts = [part for group in groups for part in self._split_to_fit(group)]
         self._waiting = deque([*parts, *self._waiting] if first else [*self._waiting, *parts])
 
@@ -150,6 +152,17 @@ class Scheduler:
         """Free any keys that were kept for an episode's next turn."""
         self._kept.forget(episode)
 
+    def _by_prefix(self, group: list[Episode]) -> list[list[Episode]]:
+        """Divide a group whose episodes have different first observations, and so different prompts, or routes in them.
+
+        One whose state was kept goes alone, since the others need the prompt's state computed again.
+        """
+        parts: dict[Hashable, list[Episode]] = {}
+        for episode in group:
+            kept_state = self._kept.find(episode) if self._seats.has_states else None
+            parts.setdefault(kept_state or (episode.first_observation, episode.prompt_routes_hash), []).append(episode)
+        return list(parts.values())
+
     def _split_to_fit(self, group: list[Episode]) -> list[list[Episode]]:
         """Keep a group whole, so that it shares one prefill, unless even an idle sampler could not hold all of it."""
         room = self._cache.slots - (len(group[0].prompt_ids) - 1)
@@ -163,7 +176,9 @@ class Scheduler:
         """Decide which sequences run next, and see that the KV cache has their keys and room for more."""
         admitted = self._admit() if self._waiting else {}
         while not self._cache.allocate([*self._running, *self._kept.extents], self._steps_per_decode):
-            if not self._kept.evict_oldest():
+            if self._kept:
+                self._kept.evict_oldest()
+            else:
                 self._preempt()
         if admitted:
             self._prefill(admitted)
@@ -172,7 +187,6 @@ class Scheduler:
         """Start waiting groups in order, for as long as the batch and the KV cache have room, and return them."""
         admitted: _Batch = {}
         free = self._cache.slots - slots_needed(self._running, _HEADROOM_TO_ADMIT)
-        free_seats = set(range(self._cache.seats)) - {extent.seat for extent in self._running}
         while self._waiting:
             group = self._new_extents(self._waiting[0])
             free -= slots_needed(group, _HEADROOM_TO_ADMIT)
@@ -182,8 +196,7 @@ class Scheduler:
                 self.counts[f"held_back_by_{setting}"] += self._steps_per_decode
                 break
             episodes = self._waiting.popleft()
-            for extent, episode in group.items():
-                extent.seat = free_seats.pop()
+            for episode in episodes:
                 self._kept.forget(episode)
             if self._recorder:
                 self._recorder.admit(episodes)
@@ -202,8 +215,9 @@ class Scheduler:
         prefix = next((extent.prefix for extent in kept if extent), Extent(prefix_length, prefix_length))
         extents: _Batch = {}
         for old, episode in zip(kept, group, strict=True):
-            new = CompletionExtent(self._max_length(episode), len(episode.completion_ids), prefix=prefix)
-            extents[replace(new, start=old.start, capacity=old.capacity, cached=old.cached) if old else new] = episode
+            max_length, length = self._max_length(episode), len(episode.completion_ids)
+            extent = old or CompletionExtent(max_length, length, prefix=prefix)
+            extents[replace(extent, max_length=max_length, length=length, prefix=prefix)] = episode
         return extents
 
     def _max_length(self, episode: Episode) -> int:
@@ -214,7 +228,7 @@ class Scheduler:
 
     def _prefill(self, admitted: _Batch) -> None:
         with phase("prefill"):
-            self._cache.clear_seats([extent.seat for extent in admitted])
+            self._seats.assign(admitted, self._running, self._kept)
             for chunks in prefill_batches(admitted, self._capacity.prefill_tokens):
                 with self._recorder.prefill(chunks) if self._recorder else contextlib.nullcontext() as routing:
                     self.counts["flops"] += self._runner.prefill(chunks, routing)
@@ -256,7 +270,9 @@ class Scheduler:
 
     def _retire(self, extent: CompletionExtent) -> Episode:
         episode = self._running.pop(extent)
-        if self.expects_turns and not self._model_config.state_bytes(1):  # a state has moved on past the turn's end
+        # A state is frozen only at an end token, and it then has to cover just the tokens whose keys are kept.
+        is_frozen = episode.completion_ids[-1] in self._end_ids and len(episode.completion_ids) < extent.max_length
+        if self.expects_turns and (is_frozen or not self._seats.has_states):
             self._kept.keep(episode, extent)
         return episode
 
@@ -280,11 +296,3 @@ class Scheduler:
         episode.entropies += entropies
         if math.isnan(sum(entropies)):
             raise Diverged("The model's logits are not finite. Lower optim.lr, and check the starting weights.")
-
-
-def _by_prompt(group: list[Episode]) -> list[list[Episode]]:
-    """Divide a group whose episodes have different first observations, and so different prompts, or routes in them."""
-    parts: dict[tuple[str, int], list[Episode]] = {}
-    for episode in group:
-        parts.setdefault((episode.first_observation, episode.prompt_routes_hash), []).append(episode)
-    return list(parts.values())

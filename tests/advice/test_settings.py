@@ -36,6 +36,7 @@ CASES = [
             ("--optim.ppo-epochs 10001", "limit for a step is 10,000", "--optim.ppo-epochs 10000"),
         ]
     ),
+    (f"{PLAN} --lora.rank 2 --lora.targets all-linear", {}, "Leave it out", [("--lora.targets all-linear", "")]),
     (f"{PLAN} --nodes 2", {}, "Choose from: --gpus,", [("nodes", "gpus")]),
     (PLAN.replace("plan", "fit"), {}, "Choose from: train, plan,", [("fit", "plan")]),
     (PLAN.replace("plan", "plan sums"), {}, "grpo-long, gsm8k, gsm8k-granite,", [("sums", "gsm8k")]),

@@ -1,5 +1,6 @@
 """DeltaNet in chunks, in packs and in the cache = one sequence at a time, token by token."""
 
+import itertools
 import random
 import shutil
 import sys
@@ -174,6 +175,24 @@ def test_a_prompt_of_one_token_does_not_inherit_its_seats_state(folder, device):
     episodes = [Episode(0, 0, [8, 9, 10]), Episode(1, 1, [11])]
     sampling.generate(sampling.make_sampler(folder, device, Capacity(1, 200, 200), end_ids=[], limit=6), episodes)
     assert sampling.error_against_transformers(folder, episodes) < sampling.TOLERANCE[device.type]
+
+
+@pytest.mark.parametrize(("batch", "cache_tokens"), [(8, 3000), (4, 3000), (8, 500)], ids=["roomy", "seats", "slots"])
+def test_a_state_stays_between_turns_though_its_row_decodes_on(folder, device, monkeypatch, batch, cache_tokens):
+    prefills, end_ids = sampling.spy_on(monkeypatch, "prefill"), range(8, 24)
+    sampler = sampling.make_sampler(folder, device, Capacity(batch, cache_tokens, 50), end_ids, limit=130)
+    sampler._steps_per_decode, sampler._decodes_ahead = 4, 1
+    episodes = sampling.converse(sampler, sampling.new_episodes([30, 1]))
+    assert sampling.error_against_transformers(folder, episodes) < sampling.TOLERANCE[device.type]
+    needed = 29 + sum(map(tokens_to_prefill, episodes))
+    assert (sum(map(sampling.tokens_in, prefills)) <= needed) == ((batch, cache_tokens) == (8, 3000))
+
+
+def tokens_to_prefill(episode):
+    """Each reply, or all so far if the turn before it ran to its limit of 11 tokens."""
+    lengths = [len(list(run)) for _, run in itertools.groupby(episode.sampled)]
+    turns = zip(lengths[::2], lengths[1::2], list(itertools.accumulate(lengths))[1::2], strict=False)
+    return sum(reply if turn < 11 else len(episode.prompt_ids) - 1 + so_far for turn, reply, so_far in turns)
 
 
 def test_turns_and_partial_rollouts_give_the_trainers_logprobs(train, tmp_path, device):

@@ -73,7 +73,7 @@ def recorded(episodes):
 @torch.no_grad()
 def error_against_transformers(folder, episodes):
     model = tiny.load_reference(folder)
-    expected = [tiny.reference_logprobs(model, e.prompt_ids, e.completion_ids, 0.7) for e in episodes]
+    expected = [tiny.reference_logprobs(model, e.prompt_ids, e.completion_ids, 0.7)[e.sampled] for e in episodes]
     return tiny.error(recorded(episodes), torch.cat(expected))
 
 
@@ -175,6 +175,7 @@ def tokens_in(chunks):
 
 
 def test_a_long_prompt_goes_in_chunks_and_each_of_its_tokens_once(folder, device, monkeypatch):
+    monkeypatch.setattr(runner, "_COMPILE_PREFILL_FROM", 32)  # so a GPU runs the last eagerly, and the others compiled
     prefills = spy_on(monkeypatch, "prefill")
     episodes = generate(
         make_sampler(folder, device, replace(ROOMY, prefill_tokens=32), limit=3), new_episodes([150, 9])
@@ -208,9 +209,7 @@ def test_keys_stay_between_turns_while_there_is_room(folder, device, monkeypatch
     sampler = make_sampler(folder, device, Capacity(12, cache_tokens, 50), limit=130)
     sampler._steps_per_decode, sampler._decodes_ahead = 4, 1
     episodes = converse(sampler, new_episodes([30, 1, 9]))
-    model = tiny.load_reference(folder)
-    expected = [tiny.reference_logprobs(model, e.prompt_ids, e.completion_ids, 0.7)[e.sampled] for e in episodes]
-    assert tiny.error(recorded(episodes), torch.cat(expected)) < TOLERANCE[device.type]
+    assert error_against_transformers(folder, episodes) < TOLERANCE[device.type]
     turns = sum(episode.sampled.count(False) for episode in episodes) // 13
     # A reply comes with the token that ended the turn, or two if that was the turn's limit, and leaves its last out.
     assert (sum(map(tokens_in, prefills)) <= 29 + 8 + 14 * turns) == (cache_tokens == 4000)
