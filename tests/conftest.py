@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import json
 import re
 import sys
@@ -30,6 +31,11 @@ LONG = "max_new_tokens = 20"  # as the tiny recipe has it
 def pytest_configure(config):
     if config.option.markexpr == "gpu" and not torch.cuda.is_available():
         raise pytest.UsageError(f"-m gpu asks for the GPU tests, but torch {torch.__version__} sees no GPU.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of torch and transformers
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

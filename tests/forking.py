@@ -3,6 +3,7 @@
 They are still separate processes, with torchrun's own agent, store, sessions and signals.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -39,6 +40,7 @@ def _agent(arguments, cwd, environment, log):
 
     from minirl.report.reporter import Reporter
 
+    gc.freeze()  # a collection would touch, and so copy, every page of the process that it is forked from
     os.chdir(cwd)
     os.environ.update(environment)
     torch.set_num_threads(1)

@@ -3,6 +3,7 @@
 `config.json` is often wrong about the head, so the tensors decide whether it is tied and whether it gives a score.
 """
 
+import functools
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -55,7 +56,7 @@ class Weights:
             self.model_config = replace(stated, scalar=True, score_bias=has_bias)
         else:
             self.model_config = replace(stated, tie_word_embeddings=stated.tie_word_embeddings and _is_tied(tensors))
-        expected = parameter_shapes(self.model_config)
+        expected = dict(parameter_shapes(self.model_config))
         if not stated.scalar and not self.scalar_head:
             expected.pop("score.weight", None)  # a language model gets a new one
         _check(folder, tensors, expected)
@@ -158,7 +159,8 @@ def _is_tied(tensors: dict[str, StoredTensor]) -> bool:
     return all(torch.equal(head.read(rows).float(), embedding.read(rows).float()) for rows in chunks)
 
 
-def parameter_shapes(model_config: Architecture) -> dict[str, list[int]]:
+@functools.lru_cache(maxsize=16)  # a start asks several times for each model, and each builds all of its modules
+def parameter_shapes(model_config: Architecture) -> Mapping[str, list[int]]:
     return {name: list(value.shape) for name, value in on_meta(model_config).named_parameters()}
 
 

@@ -74,6 +74,7 @@ OWN_CODE = {
     "own.jinja": TOOLS_TEMPLATE,
 }
 TOOLS = "--environment.tools t.py:f --data.template own.jinja"
+UNSAVED = f"{JUDGED} --run.keep-checkpoints 0"
 NO_REWARD = "--reward.model ''"
 DISTILL = f"--algorithm distill --model.teacher model {NO_REWARD}"
 # Each has the wrong flags, the rule that they break, and flags that keep it, which are given after the wrong ones.
@@ -148,7 +149,7 @@ RULES = [
 ]
 
 
-@each_change([(f"{JUDGED} --environment.workers 1 {flags}", OWN_CODE, rule, rest) for flags, rule, *rest in RULES])
+@each_change([(f"{UNSAVED} --environment.workers 1 {flags}", OWN_CODE, rule, rest) for flags, rule, *rest in RULES])
 def test_a_run_takes_a_step_once_a_setting_is_what_it_must_be(follow, line, files, advice, change):
     follow(line, files, advice, change)
     assert tiny.Run(Path("runs/tiny")).steps
@@ -204,7 +205,8 @@ def test_the_bounds_that_an_error_gives_are_the_settings_own_and_a_run_goes_on_a
 
     write(OWN_CODE)
     flags = next((flags for names, flags in USED_WITH.items() if name.startswith(names)), "")
-    run(f"{JUDGED} {flags} --{name} {SETTINGS[name].type(WORKABLE.get(name, min(values)))}")
+    line = JUDGED if name.startswith("run.") else UNSAVED
+    run(f"{line} {flags} --{name} {SETTINGS[name].type(WORKABLE.get(name, min(values)))}")
     assert Path("runs/tiny/model").exists()
 
 

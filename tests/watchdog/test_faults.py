@@ -15,7 +15,8 @@ from tests import tiny
 from tests.engine.faults import BUSY, FLAGS, STALL_SECONDS, Fault, verdicts
 from tests.jobs import start, start_two_nodes, torchrun, wait_until
 
-pytestmark = pytest.mark.usefixtures("short_completions")
+# These mostly wait. As a group they start first, and take one worker while the others keep the cores busy.
+pytestmark = [pytest.mark.usefixtures("short_completions"), pytest.mark.xdist_group("faults")]
 
 
 @pytest.fixture
