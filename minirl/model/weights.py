@@ -42,8 +42,7 @@ class Weights:
         self, folder: Path, stated: Architecture, scalar: bool = False, adapters: Sequence[Adapter] = ()
     ) -> None:
         self._folder, self._adapters = folder, adapters
-        self._as_stored = _by_our_names(folder, adapters)
-        tensors = expert_layout.joined(self._as_stored, stated)
+        tensors = expert_layout.joined(_by_our_names(folder, adapters), stated)
         self._untrained = {name: tensors.pop(name) for name in list(tensors) if UNTRAINED.match(name)}
         self.scalar_head = _scalar_head(tensors, stated)
         if stated.tie_word_embeddings and _EMBEDDING not in tensors and _LM_HEAD in tensors:
@@ -91,9 +90,8 @@ class Weights:
 
     def read_layout(self) -> Layout:
         """Return what an export keeps of these files, so that it needs them no more."""
-        own = {name: stored for name, stored in self._as_stored.items() if stored.path.parent == self._folder}
         untrained = {name: stored.read(slice(None)) for name, stored in self._untrained.items()}
-        return Layout(stored_names(self._folder, own), untrained)
+        return Layout(stored_names(self._folder, _by_our_names(self._folder, adapters=())), untrained)
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Return these rows of a tensor. No others are read from the disk."""

@@ -56,11 +56,13 @@ def _with_room_to_evaluate(setup: Setup, plan: Plan) -> list[Plan]:
 def _fastest(setup: Setup, leanest: Plan) -> Plan:
     """Return the fastest plan that fits, given that the `leanest` does."""
 
-    def cost(plan: Plan) -> tuple[float, int]:
-        return sum(step_seconds(setup, plan).values()), -plan.decode_batch  # a wider batch speeds up evaluation
+    def cost(plan: Plan) -> tuple[float, int, int]:
+        """A wider batch also speeds up evaluation, and a larger cache those partial rollouts that outrun the mean."""
+        cache_tokens = plan.kv_pool_tokens if setup.config.rollout.extra_groups else 0
+        return sum(step_seconds(setup, plan).values()), -plan.decode_batch, -cache_tokens
 
     # Of equally fast plans, the leaner comes first. Checkpointing only slows one down, so few need trying.
-    best, best_cost = leanest, (math.inf, 0)
+    best, best_cost = leanest, (math.inf, 0, 0)
     for least_cost, plan in sorted(((cost(plan), plan) for plan in _candidates(setup)), key=lambda pair: pair[0]):
         if least_cost >= best_cost:
             break

@@ -1,7 +1,8 @@
 """Continuous batching: which sequences run, and when they end. `runner.py` does the arithmetic.
 
 Groups join the batch as soon as there is room, and a sequence leaves as soon as the host sees that it has ended.
-On a GPU the host reads the results every few tokens, and queues the next few first, so the GPU never waits for it.
+On a GPU the host reads the results every few tokens, and queues the next few first, so the GPU does not wait for it.
+The exception is routing replay, which reads the routes of each prefill at once.
 When the KV cache is full, the youngest sequence is preempted, and its keys are recomputed when its turn comes.
 """
 
@@ -216,6 +217,7 @@ class Scheduler:
         extents: _Batch = {}
         for old, episode in zip(kept, group, strict=True):
             max_length, length = self._max_length(episode), len(episode.completion_ids)
+            assert length < max_length, "an unfinished episode with no room for a token would never end"
             extent = old or CompletionExtent(max_length, length, prefix=prefix)
             extents[replace(extent, max_length=max_length, length=length, prefix=prefix)] = episode
         return extents
@@ -270,9 +272,7 @@ class Scheduler:
 
     def _retire(self, extent: CompletionExtent) -> Episode:
         episode = self._running.pop(extent)
-        # A state is frozen only at an end token, and it then has to cover just the tokens whose keys are kept.
-        is_frozen = episode.completion_ids[-1] in self._end_ids and len(episode.completion_ids) < extent.max_length
-        if self.expects_turns and (is_frozen or not self._seats.has_states):
+        if self.expects_turns and self._seats.can_be_kept(episode.completion_ids, extent):
             self._kept.keep(episode, extent)
         return episode
 

@@ -21,13 +21,17 @@ class Seats:
         self._count, self._padding_seat, self._device = cache.seats, cache.padding_seat, cache.next_tokens.device
         self._tensors = [tensor for layer in cache.layers if isinstance(layer, StateCache) for tensor in layer]
         self.has_states = bool(self._tensors)
-        self._end_ids = torch.tensor(list(end_ids), dtype=torch.int64, device=self._device)
+        self._end_ids = list(end_ids)
+        self._end_ids_on_device = torch.tensor(self._end_ids, dtype=torch.int64, device=self._device)
         self._is_frozen = torch.zeros(cache.seats + 1, dtype=torch.bool, device=self._device)
 
     def assign(
         self, admitted: Collection[CompletionExtent], running: Collection[CompletionExtent], kept: KeptKeys
     ) -> None:
-        """Seat those that have just joined the `running`. Unless its state was kept, a sequence gets an empty one."""
+        """Seat those that have just joined the `running`. Unless its state was kept, a sequence gets an empty one.
+
+        There are only as many seats as rows in a batch. If none is free, the oldest of the `kept` loses its own.
+        """
         if not self.has_states:
             return
         new = dict.fromkeys(extent for extent in admitted if not extent.cached)
@@ -45,7 +49,12 @@ class Seats:
 
     def freeze_ended(self, seats: Tensor, tokens: Tensor) -> None:
         if self.has_states:
-            self._is_frozen[seats] |= (tokens[:, None] == self._end_ids).any(dim=1)
+            self._is_frozen[seats] |= (tokens[:, None] == self._end_ids_on_device).any(dim=1)
+
+    def can_be_kept(self, completion_ids: list[int], extent: CompletionExtent) -> bool:
+        """Return whether a sequence that has ended has no state, or one that covers just the tokens with kept keys."""
+        was_frozen = completion_ids[-1] in self._end_ids
+        return not self.has_states or (was_frozen and len(completion_ids) < extent.max_length)
 
     def _index(self, extents: Iterable[CompletionExtent]) -> Tensor:
         return to_device(np.array([extent.seat for extent in extents], np.int64), self._device)

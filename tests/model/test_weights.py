@@ -275,8 +275,9 @@ def test_a_teacher_may_have_further_tokens(train, folder, tmp_path):
 
 def test_the_file_that_the_config_names_holds_the_weights_and_the_export_has_its_own(train, copy, edit_json):
     named = {name: 2 * tensor for name, tensor in load_file(copy / "model.safetensors").items()}
-    save_file(named, copy / "named.safetensors", {"format": "pt"})
-    edit_json(copy / "config.json", transformers_weights="named.safetensors")
+    (copy / "inner").mkdir()
+    save_file(named, copy / "inner/named.safetensors", {"format": "pt"})
+    edit_json(copy / "config.json", transformers_weights="inner/named.safetensors")
     export = train("--model.path", copy, "--run.steps", 0).path / "model"
     torch.testing.assert_close(tiny.load_reference(export).state_dict(), tiny.load_reference(copy).state_dict())
     assert torch.equal(load_file(export / "model.safetensors")[EMBEDDING], named[EMBEDDING])

@@ -86,6 +86,11 @@ def test_partial_rollouts_get_a_wide_batch_without_a_cache_so_large_that_it_has_
     assert (system["decode_batch"], system["sampler_memory"]) == (1024, "keep")
 
 
+def test_where_memory_is_plenty_the_cache_holds_all_partial_rollouts_at_full_length(plan):
+    flags = "--gpus 1 --data.max-prompt-tokens 100 --rollout.prompts-per-step 2 --rollout.extra-groups auto"
+    assert plan("1.5b", flags)["system"]["kv_pool_tokens"] == 5 * 2 * 8 * (100 + 1024)
+
+
 def test_the_teacher_is_planned_for_an_evaluations_length_and_the_reference_is_not(plan, qwen):
     flags = f"--algorithm distill --model.teacher {qwen}/1.5b --loss.kl-coef 0.1 --system.micro-batch-tokens 2048"
     usual, long = (plan("1.5b", f"{flags} {more}")["phases"] for more in ("--data.eval held.jsonl", LONG_EVALUATION))
