@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from minirl.algorithms import ALGORITHMS, model_settings
 from minirl.checks import settings_warnings
-from minirl.config import Config, defaults, flatten, unused_settings
+from minirl.config import Config, RolloutConfig, defaults, flatten, unused_settings
 from minirl.data.examples import Examples
 from minirl.data.prompts import Prompts
 from minirl.planner.plan import Plan, Setup, meta_model
@@ -129,7 +129,17 @@ def _thin_batch(totals: Reading, setup: Setup, plan: Plan) -> _Waste:
     limit = max(held_back, key=lambda limit: held_back[limit])
     if sum(held_back.values()) > totals["decode_steps"] / 3:
         remedy = f"Others were waiting, so if memory allows, raise system.{limit}"
+    elif rollout.extra_groups:
+        remedy = f"Raise {_limits_on_partial_rollouts(rollout)}, to carry long completions into later steps"
     else:
         remedy = "A higher rollout.prompts_per_step samples more in the time that the longest completion takes"
     what = f"decoding a batch that held {batch:.1f} sequences on average, of {full:.0f}"
     return _Waste(totals["decode_seconds"] * (1 - batch / full), what, remedy)
+
+
+def _limits_on_partial_rollouts(rollout: RolloutConfig) -> str:
+    """Return the settings that have to rise for more groups to be in flight."""
+    if rollout.extra_groups == "auto":
+        return "rollout.max_staleness"
+    is_at_limit = rollout.extra_groups == rollout.prompts_per_step * rollout.max_staleness
+    return "rollout.extra_groups and rollout.max_staleness" if is_at_limit else "rollout.extra_groups"

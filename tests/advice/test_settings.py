@@ -186,9 +186,11 @@ WORKABLE = {
 
 @pytest.mark.parametrize("name", [name for name, setting in SETTINGS.items() if type(setting.default) in (int, float)])
 def test_the_bounds_that_an_error_gives_are_the_settings_own_and_a_run_goes_on_at_the_lowest(run, name):
+    number = type(SETTINGS[name].default)
+
     def problem(value):
         try:
-            check(minirl.configure(settings={"model.path": "a/b", name: SETTINGS[name].type(value)}), "plan")
+            check(minirl.configure(settings={"model.path": "a/b", name: number(value)}), "plan")
         except UserError as error:
             return str(error)
         return ""
@@ -198,7 +200,7 @@ def test_the_bounds_that_an_error_gives_are_the_settings_own_and_a_run_goes_on_a
         return
     rule = refusal.partition("must be ")[2]
     bounds = re.findall(r"(at least|at most|above|below|(?=0 for)) ?(\d[\d,]*(?:\.\d+|e-\d+)?)", rule)
-    step = 1 if SETTINGS[name].type is int else 1e-9
+    step = 1 if number is int else 1e-9
     values = [float(x.replace(",", "")) + {"above": step, "below": -step}.get(words, 0) for words, x in bounds]
     for value in values:
         assert rule not in problem(value)  # a rule that spans several settings may still object, and has its own case
@@ -206,7 +208,7 @@ def test_the_bounds_that_an_error_gives_are_the_settings_own_and_a_run_goes_on_a
     write(OWN_CODE)
     flags = next((flags for names, flags in USED_WITH.items() if name.startswith(names)), "")
     line = JUDGED if name.startswith("run.") else UNSAVED
-    run(f"{line} {flags} --{name} {SETTINGS[name].type(WORKABLE.get(name, min(values)))}")
+    run(f"{line} {flags} --{name} {number(WORKABLE.get(name, min(values)))}")
     assert Path("runs/tiny/model").exists()
 
 

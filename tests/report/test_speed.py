@@ -85,12 +85,17 @@ def test_the_advice_for_an_async_judge_names_its_concurrency(train, monkeypatch,
     assert "Raise reward.concurrency, or" in capsys.readouterr().out
 
 
+ONE_STEP_STALE = "--rollout.max-new-tokens 400 --rollout.max-staleness 1"
+
+
 @pytest.mark.parametrize(
     ("flags", "setting"),
     [
         ("--rollout.max-new-tokens 400", "A higher rollout.prompts_per_step"),
         ("--rollout.max-new-tokens 16384 --system.kv-pool-tokens 20000", "A higher rollout.prompts_per_step"),
-        ("--rollout.max-new-tokens 400 --rollout.extra-groups 4 --rollout.max-staleness 1", "rollout.max_staleness"),
+        (f"{ONE_STEP_STALE} --rollout.extra-groups 4", "Raise rollout.extra_groups and rollout.max_staleness,"),
+        (f"{ONE_STEP_STALE} --rollout.extra-groups 1", "Raise rollout.extra_groups,"),
+        (f"{ONE_STEP_STALE} --rollout.extra-groups auto", "Raise rollout.max_staleness,"),
         ("--rollout.max-new-tokens 100 --system.decode-batch 3", "system.decode_batch"),
         ("--rollout.max-new-tokens 100 --system.kv-pool-tokens 120", "system.kv_pool_tokens"),
     ],
