@@ -62,9 +62,13 @@ each_family = pytest.mark.parametrize("family", SETTINGS)
 
 @pytest.fixture(autouse=True)
 def beyond_bf16(request):
-    """DeltaNet norms outputs that can be near 0, which magnifies rounding. `test_deltanet.py` has a test in bf16."""
+    """DeltaNet norms outputs that can be near 0, which magnifies rounding.
+
+    The tests named `in_bf16`, here and in `test_deltanet.py`, hold it to transformers' own error instead.
+    """
     params = getattr(request.node, "callspec", SimpleNamespace(params={})).params
-    if params.get("device") == "cuda" and params.get("family", "").startswith("qwen3_5"):
+    has_fixed_tolerances = "in_bf16" not in request.node.name
+    if has_fixed_tolerances and params.get("device") == "cuda" and params.get("family", "").startswith("qwen3_5"):
         reason = "On this model, transformers in bf16 also misses these tolerances."
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
@@ -93,6 +97,16 @@ def change_in_transformers(folder, source):
     """What training added to each weight, as transformers loads the two."""
     after, before = (dict(tiny.load_reference(path).named_parameters()) for path in (folder, source))
     return torch.cat([(after[name] - before[name]).flatten() for name in sorted(before, key=tiny.our_name)])
+
+
+def in_bf16(model):
+    """The model's forward pass with rounded weights, whose gradients reach the fp32 ones."""
+
+    def forward(*inputs):
+        weights = {name: weight.bfloat16() for name, weight in model.named_parameters()}
+        return SimpleNamespace(logits=torch.func.functional_call(model, weights, inputs).logits.float())
+
+    return forward
 
 
 def assert_follows(run, folder, device, routes):
@@ -134,6 +148,17 @@ def test_grpo_and_its_export(train, model_of, device, family, request):
         several = tiny.Run(request.getfixturevalue("on_three_ranks") / family)
         several.assert_same(run, model_of(family))
         assert stored_shapes(several.path / "model") == stored_shapes(model_of(family))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_grpo_in_bf16_errs_about_as_much_as_transformers_does(train, model_of, device, family, monkeypatch):
+    folder, distributions = model_of(family), tiny.reference_distributions
+    with routing.sampled_routes() as routes:
+        run = train(*GRPO.split(), "--model.path", folder, "--system.dtype", "bfloat16", device=device)
+    exact = plain.replay(run, folder, routes).change
+    monkeypatch.setattr(tiny, "reference_distributions", lambda model, *rest: distributions(in_bf16(model), *rest))
+    ours, theirs = change_in_transformers(run.path / "model", folder), plain.replay(run, folder, routes).change
+    assert tiny.error(ours, exact) < 1.25 * tiny.error(theirs, exact)
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
