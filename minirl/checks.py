@@ -141,7 +141,7 @@ def _rl_conflicts(config: Config, needs_rewards: bool) -> Problems:
         yield "rollout.extra_rounds", rule
     if rollout.extra_groups == "auto" and not rollout.max_staleness:
         yield "rollout.max_staleness", "at least 1 with partial rollouts"
-    limit = rollout.prompts_per_step * rollout.max_staleness
+    limit = rollout.max_extra_groups
     if rollout.extra_groups != "auto" and rollout.extra_groups > limit:
         rule = f"at most rollout.prompts_per_step x rollout.max_staleness = {limit}: more would have to wait for longer"
         yield "rollout.extra_groups", rule

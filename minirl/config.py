@@ -258,9 +258,14 @@ class RolloutConfig:
     """The most steps for which a group stays a partial rollout. Then a step waits for it."""
 
     @property
+    def max_extra_groups(self) -> int:
+        """The most extra groups that can each be trained on within `max_staleness` steps."""
+        return self.prompts_per_step * self.max_staleness
+
+    @property
     def groups_in_flight(self) -> int:
         """The groups that are sampled at a time, over all ranks."""
-        extra = self.prompts_per_step * self.max_staleness if self.extra_groups == "auto" else self.extra_groups
+        extra = self.max_extra_groups if self.extra_groups == "auto" else self.extra_groups
         return self.prompts_per_step + extra
 
 

@@ -141,5 +141,5 @@ def _limits_on_partial_rollouts(rollout: RolloutConfig) -> str:
     """Return the settings that have to rise for more groups to be in flight."""
     if rollout.extra_groups == "auto":
         return "rollout.max_staleness"
-    is_at_limit = rollout.extra_groups == rollout.prompts_per_step * rollout.max_staleness
+    is_at_limit = rollout.extra_groups == rollout.max_extra_groups
     return "rollout.extra_groups and rollout.max_staleness" if is_at_limit else "rollout.extra_groups"

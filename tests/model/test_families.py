@@ -60,15 +60,10 @@ GRPO = "--run.steps 2 --loss.kl-coef 0.1 --data.eval --run.export-dtype float32 
 each_family = pytest.mark.parametrize("family", SETTINGS)
 
 
-@pytest.fixture(autouse=True)
-def beyond_bf16(request):
-    """DeltaNet norms outputs that can be near 0, which magnifies rounding.
-
-    The tests named `in_bf16`, here and in `test_deltanet.py`, hold it to transformers' own error instead.
-    """
-    params = getattr(request.node, "callspec", SimpleNamespace(params={})).params
-    has_fixed_tolerances = "in_bf16" not in request.node.name
-    if has_fixed_tolerances and params.get("device") == "cuda" and params.get("family", "").startswith("qwen3_5"):
+@pytest.fixture
+def beyond_bf16(request, device, family):
+    """The tests named `in_bf16`, here and in `test_deltanet.py`, hold Qwen3.5 to transformers' own error instead."""
+    if device.type == "cuda" and family.startswith("qwen3_5"):
         reason = "On this model, transformers in bf16 also misses these tolerances."
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
 
@@ -126,6 +121,7 @@ def test_every_family_is_tested():
 
 
 @each_family
+@pytest.mark.usefixtures("beyond_bf16")
 def test_logits_and_gradients_with_shared_prompts(model_of, device, family):
     assert logit_error(model_of(family), device, fuse=True) < TOLERANCE[device.type]
     value, gradient = errors(model_of(family), device, GROUPS)
@@ -133,12 +129,14 @@ def test_logits_and_gradients_with_shared_prompts(model_of, device, family):
 
 
 @each_family
+@pytest.mark.usefixtures("beyond_bf16")
 def test_sampling_also_when_sequences_are_preempted(model_of, device, family):
     episodes = sampling.generate(sampling.make_sampler(model_of(family), device, sampling.TIGHT, end_ids=[], limit=20))
     assert sampling.error_against_transformers(model_of(family), episodes) < sampling.TOLERANCE[device.type]
 
 
 @each_family
+@pytest.mark.usefixtures("beyond_bf16")
 def test_grpo_and_its_export(train, model_of, device, family, request):
     with routing.sampled_routes() as routes:
         run = train(*GRPO.split(), "--model.path", model_of(family), device=device)
