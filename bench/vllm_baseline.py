@@ -28,7 +28,7 @@ os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # It serves only top-
 os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
 
 from transformers import PreTrainedTokenizerFast
-from workload import END, RL_WORKLOADS, SPECIALS, WORKLOADS, Workload, config_of, read_rows
+from workload import END, RL_WORKLOADS, SPECIALS, WORKLOADS, Workload, config_of, read_rows, write_multimodal
 
 # vLLM is imported late, because trl_vllm_baseline.py imports this file, and TRL has to be the first to import vLLM.
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 DECODE_BATCHES = (1, 16, 64, 256)
 DECODE_CONTEXT, SHORT, LONG = 600, 32, 160
+# vLLM caches a state only at the end of a block, which is longer than a prompt here, and its newer runner not at all.
+QWEN3_5_SETTINGS = {"language_model_only": True, "gdn_prefill_backend": "triton", "enable_prefix_caching": False}
 
 
 def sample(llm: "LLM", prompts: list[list[int]], **settings: Any) -> tuple[float, int]:
@@ -114,8 +116,13 @@ def run(name: str, args: argparse.Namespace) -> None:
         async_scheduling=True,
         gpu_memory_utilization=0.85,
     )
+    model = args.folder / name / "model"
+    if config_of(workload.architecture).model_type == "qwen3_5_text":  # vLLM 0.23 loads it only in its wrapper
+        settings, model = settings | QWEN3_5_SETTINGS, model.with_name("multimodal")
+        if not model.exists():
+            write_multimodal(model.parent)
     started = time.perf_counter()
-    llm = LLM(str(args.folder / name / "model"), **settings | args.engine)
+    llm = LLM(str(model), **settings | args.engine)
     config = llm.llm_engine.vllm_config
     common = {
         "workload": name,

@@ -27,3 +27,11 @@ def test_the_reward_model_is_the_policy_under_a_scalar_head(load_script, workloa
     policy = tiny.load_reference(tmp_path / "model")
     assert reward_model.score.out_features == 1
     assert torch.equal(reward_model.model.embed_tokens.weight.float(), policy.model.embed_tokens.weight)
+
+
+def test_the_multimodal_copy_has_the_same_text_weights(load_script, tmp_path):
+    source = tiny.write_model(tmp_path / "model", "qwen3_5_text", **tiny.QWEN3_5)
+    load_script("workload").write_multimodal(tmp_path)
+    wrapped = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "multimodal")
+    tokens = torch.arange(8, 20)[None]
+    assert tiny.error(wrapped(tokens).logits, tiny.load_reference(source)(tokens).logits) < 1e-6
