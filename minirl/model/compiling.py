@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -43,6 +44,20 @@ def portable_kernels() -> Iterator[None]:
     """Inside, a GPU runs neither flash attention nor compiled code. Both need an A100 or newer."""
     with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]), torch.compiler.set_stance("force_eager"):
         yield
+
+
+@contextlib.contextmanager
+def after_each_kernel(built: Callable[[], None]) -> Iterator[None]:
+    """Inside, call `built` whenever Triton has compiled a kernel, or has read one from its cache."""
+    if not importlib.util.find_spec("triton"):  # it comes only with torch's CUDA builds
+        yield
+        return
+    compilation = importlib.import_module("triton").knobs.compilation
+    previous, compilation.listener = compilation.listener, lambda **_: built()
+    try:
+        yield
+    finally:
+        compilation.listener = previous
 
 
 def compile_layers(layers: nn.ModuleList, device: torch.device) -> None:

@@ -1,17 +1,18 @@
-"""`train.py` in which rank 0 downloads, compiles, traces and saves slowly: slow.py SECONDS HUB RECIPE [FLAGS]"""
+"""`train.py` in which rank 0 is slow at all that may be slow: slow.py SECONDS HUB RECIPE [FLAGS]"""
 
 import ctypes
 import os
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from huggingface_hub import constants
 
 from minirl.checkpoint import tensor_files
 from minirl.cli import main
-from minirl.model import download
+from minirl.model import compiling, download
 from minirl.sampler.runner import Runner
 
 SECONDS, HUB, *ARGUMENTS = sys.argv[1:]
@@ -19,6 +20,8 @@ SECONDS = float(SECONDS) * (os.environ["RANK"] == "0")
 constants.HUGGINGFACE_CO_URL_TEMPLATE = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, HUB)
 constants.ENDPOINT = HUB
 constants.HF_HUB_CACHE = str(Path(ARGUMENTS[0]).with_name(f"cache-{os.environ['RANK']}"))
+compiling.importlib = mock.Mock()  # a CPU build of torch has no Triton
+TRITON, VARIANTS = compiling.importlib.import_module("triton"), iter(range(int(SECONDS)))
 
 
 def slow_download(name, filename, download=download.hf_hub_download, **options):
@@ -43,6 +46,9 @@ def slow_write(self, data, write=tensor_files._SteadyFile.write):
 
 def compiling_decode(*arguments, decode=Runner.decode, compiled=torch.compile(torch.neg, backend=slow_backend)):  # noqa: B008
     compiled(torch.ones(2))
+    for _ in VARIANTS:  # of a kernel that is being tuned
+        time.sleep(1)
+        TRITON.knobs.compilation.listener(cache_hit=False)
     return decode(*arguments)
 
 

@@ -279,7 +279,7 @@ def test_a_compiler_that_a_stop_signal_has_broken_is_a_stall(recipe, assert_resu
     assert_resumes([2])
 
 
-def test_a_slow_download_compile_reward_trace_and_save_are_no_stalls(recipe, hub, tmp_path):
+def test_a_slow_download_compile_tuning_reward_trace_and_save_are_no_stalls(recipe, hub, tmp_path):
     slow = STALL_SECONDS + 2
     (tmp_path / "reward.py").write_text(
         f"import time\nwaits = [{slow}]\ndef even(completion): time.sleep(waits.pop() if waits else 0); return 1"
@@ -288,7 +288,7 @@ def test_a_slow_download_compile_reward_trace_and_save_are_no_stalls(recipe, hub
     job = torchrun(2, "-m", "tests.engine.slow", slow, hub.url, recipe, *flags)
     assert (job.code, verdicts(job)) == (0, []), job.output
     run = tiny.Run(tmp_path / "run")
-    assert run.steps[0]["seconds"] > 2 * slow
+    assert run.steps[0]["seconds"] > 3 * slow
     assert (run.path / "trace.json").exists()
     assert (run.path / "model").stat().st_mtime - (run.path / "metrics.jsonl").stat().st_mtime > slow
 
