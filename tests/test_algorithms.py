@@ -13,6 +13,9 @@ from tests import plain, tiny
 ONE = "--optim.mini-batches 1"
 SEVERAL = "--optim.mini-batches 2 --optim.ppo-epochs 2"
 PPO = "--algorithm ppo --critic.lr 1e-3"
+# In bf16, rounding decides whether a ratio near the clip has a gradient, and that makes an update err up to eight times
+# as much as all other rounding does. The tests in fp32 hold the clip itself.
+NO_CLIP = "--loss.clip-low 0.99 --loss.clip-high 100"
 TOY = """--reward.functions {here}/reward.py:even_words --run.steps 20 --rollout.group-size 8 --rollout.max-new-tokens 8
     --optim.lr 3e-3 --critic.lr 3e-3 --run.keep-checkpoints 0"""
 
@@ -66,7 +69,7 @@ def test_a_run_equals_the_plain_loop_on_transformers(train, folder, others, tmp_
 @pytest.mark.parametrize(
     "flags",
     [
-        f"{PPO} --optim.ppo-epochs 2 --optim.lr 2e-4 --reward.model {{others}}/judge --system.gather block",
+        f"{PPO} {NO_CLIP} --optim.ppo-epochs 2 --optim.lr 2e-4 --reward.model {{others}}/judge --system.gather block",
         f"--algorithm gspo {ONE} --loss.entropy-coef 0.1",  # with more updates, bf16's rounding decides its narrow clip
         "--algorithm distill --model.teacher {others}/teacher",
     ],

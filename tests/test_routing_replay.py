@@ -133,8 +133,8 @@ def test_ranks_whose_experts_get_no_token_equal_one_rank(three_ranks, train, fol
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe"])
-def test_on_two_ranks_over_nccl(tmp_path, family):
-    recipe = tiny.write_recipe(tmp_path, tiny.write_model(tmp_path / "model", family, **SETTINGS[family]))
+def test_on_two_ranks_over_nccl(train, recipe, tmp_path, family):
+    tiny.write_recipe(tmp_path, tiny.write_model(tmp_path / "model", family, **SETTINGS[family]))
     common = f"{PARTIAL} --run.steps 3 --optim.lr 0 --data.eval --system.gather block --system.micro-batch-tokens 90"
     flags = {"exact": "--system.activation-checkpointing 2", "int8": "--rollout.weights int8 --lora.rank 2"}
     runs = [([str(recipe), "--run.dir", str(tmp_path / x), *f"{common} {flags[x]}".split()], None) for x in flags]
@@ -142,4 +142,9 @@ def test_on_two_ranks_over_nccl(tmp_path, family):
     with jobs.start(2, "-m", "tests.engine.on_gpus", "tests.engine.runs", tmp_path / "runs.json", gpu=True) as job:
         assert job.wait(600).code == 0 and job.output.count(" on cuda, ") == 2
     for line in (line for name in flags for line in tiny.Run(tmp_path / name).steps):
-        assert line["logprob_gap"] < 0.02 and line["routing_mismatch"] < 0.03 and line["grad_norm"] > 0
+        assert line["routing_mismatch"] < 0.03 and line["grad_norm"] > 0
+    assert all(line["logprob_gap"] < 0.02 for line in tiny.Run(tmp_path / "exact").steps)
+    # The gap that 8 bits cause depends on the model, so it is held against one rank's on the portable path.
+    alone = train(*f"{common} {flags['int8']} --system.dtype bfloat16".split(), name="alone")
+    gaps = [np.mean([line["logprob_gap"] for line in run.steps]) for run in (tiny.Run(tmp_path / "int8"), alone)]
+    assert gaps[0] < 1.25 * gaps[1]
