@@ -35,6 +35,8 @@ class ParallelConfig:
     activation_checkpointing: int = 0
     frozen_models: Place = "card"
     """Whether they wait on the GPU, which the setting calls "card", or on the host."""
+    keep_logits: bool = False
+    """Whether the head keeps what its backward pass needs of the logits, or computes them again."""
 
 
 @dataclass(frozen=True)

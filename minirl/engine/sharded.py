@@ -18,6 +18,7 @@ from minirl.engine.ranks import Ranks
 from minirl.engine.rounded_gather import gather_rounded, shard_of
 from minirl.engine.schedule import ParallelConfig, Schedule
 from minirl.episode import Episodes, MicroBatch, Sequences
+from minirl.model import kept_head
 from minirl.model.architecture import Architecture
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
@@ -65,6 +66,8 @@ class ShardedModel:
                 layer.forward = functools.partial(
                     checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False
                 )
+        if config.keep_logits and isinstance(self.module, LanguageModel):
+            self.module.token_logprobs = kept_head.token_logprobs
         self._units = _fully_shard(self.module, config, ranks)
         self._root, *self._layers = self._units
 

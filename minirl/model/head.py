@@ -72,7 +72,7 @@ linear_fp32.register_fake(lambda x, weight: x.new_empty(x.shape[0], weight.shape
 linear_fp32.register_autograd(_linear_gradients, setup_context=_save_linear)
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+def add_product_fp32(total: Tensor, a: Tensor, b: Tensor) -> None:
     if _widens(a):
         torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
     else:
@@ -94,7 +94,7 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
         parts = [
-            _normalise(matmul_fp32(rows, weight.T), ids, softmax) for rows, ids in _chunks(weight, hidden, targets)
+            _normalise(matmul_fp32(rows, weight.T), ids, softmax) for rows, ids in in_chunks(weight, hidden, targets)
         ]
         logprobs, logsumexp, entropies = (torch.cat(part) for part in zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, targets, logsumexp, entropies)
@@ -106,11 +106,11 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, *by_token = ctx.saved_tensors
         hidden_grads = []
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, *rest in _chunks(weight, hidden, *by_token, *upstream):
+        for rows, *rest in in_chunks(weight, hidden, *by_token, *upstream):
             grad = _logit_gradient(matmul_fp32(rows, weight.T), *rest, softmax=ctx.softmax, dtype=weight.dtype)
             hidden_grads.append(grad @ weight)
             if weight_grad is not None:
-                _add_product(weight_grad, grad.T, rows)
+                add_product_fp32(weight_grad, grad.T, rows)
             del grad  # or it would lie beside the next chunk's
         return torch.cat(hidden_grads), None if weight_grad is None else weight_grad.to(weight.dtype), None, None
 
@@ -120,16 +120,22 @@ def chunk_tokens(device: str, vocab_size: int) -> int:
     return max(_CHUNK_TOKENS[device], _MIN_CHUNK_LOGITS[device] // vocab_size)
 
 
-def _chunks(weight: Tensor, *tensors: Tensor) -> Iterator[list[Tensor]]:
+def in_chunks(weight: Tensor, *tensors: Tensor) -> Iterator[list[Tensor]]:
     count = math.ceil(len(tensors[0]) / chunk_tokens(weight.device.type, len(weight)))
     for parts in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):
         yield [part.detach().clone() for part in parts]  # compiled code is specific to a view's offset and base
 
 
+def row_logsumexp(logits: Tensor) -> Tensor:
+    """The compiler knows this form as a softmax's, and reads the logits once. For `logsumexp` it reads them twice."""
+    row_max = logits.amax(dim=-1, keepdim=True)
+    return ((logits - row_max).exp().sum(dim=-1, keepdim=True).log() + row_max)[:, 0]
+
+
 @compiled_by_rows
 def _normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor, Tensor]:
     logits = softmax.apply_temperature(logits)
-    logsumexp = logits.logsumexp(dim=-1)
+    logsumexp = row_logsumexp(logits)
     entropies = torch.zeros_like(logsumexp)
     if softmax.with_entropy:
         log_p = logits - logsumexp[:, None]

@@ -171,6 +171,7 @@ class LanguageModel(nn.Module):
     def __init__(self, model_config: Architecture) -> None:
         super().__init__()
         self.model = Decoder(model_config)
+        self.token_logprobs = token_logprobs  # a learner may have `kept_head`'s in its place
         self.lm_head = None
         if not model_config.tie_word_embeddings:
             self.lm_head = nn.Linear(model_config.hidden_size, model_config.vocab_size, bias=False)
@@ -195,7 +196,7 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, ...]:
         """Return the log-probabilities [N] that targets [N] follow the tokens at index [N], and maybe entropies."""
         hidden = self.model(tokens, positions, attention, routing)
-        return token_logprobs(self.head_input(hidden.index_select(0, index)), self.head_weight, targets, softmax)
+        return self.token_logprobs(self.head_input(hidden.index_select(0, index)), self.head_weight, targets, softmax)
 
 
 class ScalarModel(nn.Module):

@@ -231,14 +231,15 @@ class _Memory:
             0 if model_config.scalar or model_config.lora else model_config.vocab_size * model_config.hidden_size
         )
         logits = self._logits(model_config, tokens) * (4 + itemsize if self._compiled else 24)
+        in_the_head = head_elements * 4 + max(logits, head_elements * itemsize)
+        if plan.keep_logits and not model_config.scalar and not setup.config.loss.entropy_coef:
+            in_the_head = max(4 * self._logits(model_config, tokens), head_elements * (4 + itemsize))
+            in_the_head += tokens * model_config.vocab_size * itemsize
         in_a_layer = 2 * self._mlp_tensor(model_config, tokens) + self._lora_sums(model_config, tokens)
         in_a_layer += self._pair_tensor(model_config, tokens)
         in_a_layer = max(in_a_layer, 2 * self._scan(model_config, tokens, math.ceil(tokens / DELTANET_CHUNK)))
         peaks: list[Bytes] = [
-            {
-                "activations": inputs + kept + 3 * hidden,
-                "buffers": head_elements * 4 + max(logits, head_elements * itemsize),
-            },
+            {"activations": inputs + kept + 3 * hidden, "buffers": in_the_head},
             {  # a checkpointed layer is recomputed once the later ones have freed what they kept
                 "activations": inputs + max([kept, *checkpointed]) + in_a_layer,
                 "buffers": head_elements * itemsize + trainable.largest_layer * (itemsize + 8),

@@ -69,7 +69,13 @@ class Plan:
             self.scoring_tokens,
             self.activation_checkpointing,
             self.frozen_models,
+            self.keep_logits,
         )
+
+    @property
+    def keep_logits(self) -> bool:
+        """On the fast path the head, too, computes nothing again unless some layer has to."""
+        return self.attention == "flash" and not self.activation_checkpointing
 
     @property
     def capacity(self) -> Capacity:

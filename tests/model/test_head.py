@@ -4,14 +4,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from minirl.model import head
+from minirl.model import head, kept_head
 from minirl.model.head import Softmax, chunk_tokens, token_logprobs
 from tests import tiny
 
 
 @pytest.mark.parametrize("chunks", [0.01, 2.3])
 @pytest.mark.parametrize("with_entropy", [False, True])
-def test_chunked_equals_plain(device, chunks, with_entropy):
+@pytest.mark.parametrize("module", [head, kept_head], ids=["again", "kept"])
+def test_chunked_equals_plain(device, chunks, with_entropy, module):
     torch.manual_seed(0)
     count, known = int(chunks * chunk_tokens(device.type, 512)), 500
     hidden, weight = (torch.randn(rows, 32).to(device, tiny.dtype_on(device)).requires_grad_() for rows in (count, 512))
@@ -20,7 +21,7 @@ def test_chunked_equals_plain(device, chunks, with_entropy):
         torch.randn(1 + with_entropy, count, device=device),
     )
     outputs = torch.stack(
-        token_logprobs(hidden, weight, targets, Softmax(0.7, range(known), 512, device, with_entropy))
+        module.token_logprobs(hidden, weight, targets, Softmax(0.7, range(known), 512, device, with_entropy))
     )
     outputs.backward(upstream)
 
@@ -53,3 +54,16 @@ def test_no_tokens_by_vocabulary_tensor_is_whole(monkeypatch):
     with Largest() as largest:
         token_logprobs(hidden, weight, targets, Softmax(1.0, [0], vocabulary, meta, True))[0].sum().backward()
     assert vocabulary * 64 < largest.elements <= tokens * vocabulary / 4
+
+
+@pytest.mark.parametrize("learns", [True, False], ids=["learning", "frozen"])
+def test_the_kept_head_multiplies_by_the_weights_once_less(learns):
+    hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(30, 8, requires_grad=learns)
+    inputs = hidden, weight, torch.arange(10), Softmax(1.0, range(30), 30, torch.device("cpu"))
+
+    def products(module):
+        with torch.profiler.profile() as profile:
+            module.token_logprobs(*inputs)[0].sum().backward()
+        return sum(event.name in ("aten::mm", "aten::addmm_") for event in profile.events())
+
+    assert (products(head), products(kept_head)) == (3 + learns, 2 + learns)
