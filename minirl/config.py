@@ -24,6 +24,7 @@ Dtype = Literal["float32", "bfloat16", "float16"]
 Kernels = Literal["flash", "portable"]
 Place = Literal["card", "host"]
 Tenure = Literal["keep", "release"]
+HeadLogits = Literal["keep", "recompute"]
 Average = Literal["token", "sequence", "constant"]
 LoraTarget = Literal[
     "q_proj",
@@ -519,6 +520,8 @@ class SystemConfig:
     """Whether Adam's moments stay on the GPU (card), or stream through it from the host in each update."""
     frozen_models: Auto | Place = setting("auto", used_if=_has_frozen_models)
     """Whether the reference, reward model and teacher wait on the GPU (card) or the host between their passes."""
+    head_logits: Auto | HeadLogits = "auto"
+    """Whether the head keeps its softmax for the backward pass, or computes the logits again to save memory."""
     memory_limit_gib: float = 0.0
     """The most memory that torch may reserve on each GPU. 0 means all that is free."""
     stall_seconds: float = setting(120.0, at_least=3, zero_means="off")

@@ -33,6 +33,12 @@ def test_a_lever_changes_no_bit(train, unbroken, folder, lever):
     train(*PPO, *lever.split()).assert_same(unbroken(*PPO), folder, exactly=True)
 
 
+def test_a_head_that_keeps_its_logits_changes_only_rounding(train, unbroken, folder, monkeypatch):
+    expected = unbroken(*PPO)
+    monkeypatch.delattr("minirl.model.head._logit_gradient")  # which only the other head needs
+    train(*PPO, "--system.head-logits", "keep").assert_same(expected, folder)
+
+
 @pytest.mark.parametrize("state", ["float32", "8bit"])
 def test_a_run_resumes_with_other_levers(train, unbroken, folder, state):
     flags = (*PPO, "--optim.state", state) if state == "8bit" else PPO

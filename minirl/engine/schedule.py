@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import torch
 
-from minirl.config import Gather, Place, Reduce, Sharding
+from minirl.config import Gather, HeadLogits, Place, Reduce, Sharding
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ class ParallelConfig:
     activation_checkpointing: int = 0
     frozen_models: Place = "card"
     """Whether they wait on the GPU, which the setting calls "card", or on the host."""
-    keep_logits: bool = False
-    """Whether the head keeps what its backward pass needs of the logits, or computes them again."""
+    head_logits: HeadLogits = "recompute"
 
 
 @dataclass(frozen=True)

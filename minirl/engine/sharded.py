@@ -66,7 +66,7 @@ class ShardedModel:
                 layer.forward = functools.partial(
                     checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False
                 )
-        if config.keep_logits and isinstance(self.module, LanguageModel):
+        if config.head_logits == "keep" and isinstance(self.module, LanguageModel):
             self.module.token_logprobs = kept_head.token_logprobs
         self._units = _fully_shard(self.module, config, ranks)
         self._root, *self._layers = self._units

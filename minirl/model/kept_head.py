@@ -1,4 +1,4 @@
-"""The output head for when memory allows. `head.py` is its plain twin, which computes the logits a second time.
+"""The output head under `head_logits = "keep"`. `head.py` is its plain twin, which computes the logits twice.
 
 The gradient of log p[target] by a token's logits is (one_hot - p) times one number, which only the loss knows. So the
 forward pass keeps one_hot - p, in the weights' 16 bits, and the backward pass puts that number on the narrow side of

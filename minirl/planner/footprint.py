@@ -108,6 +108,10 @@ def _pair_outputs(layer: LayerSpec) -> int:
     return layer.experts.top_k * layer.hidden_size if layer.experts else 0
 
 
+def _learning_head_elements(model_config: Architecture) -> int:
+    return 0 if model_config.scalar or model_config.lora else model_config.vocab_size * model_config.hidden_size
+
+
 def _largest_state(model_config: Architecture) -> int:
     return max(layer.mixer.state_bytes(4) for layer in model_config.distinct_layers)
 
@@ -227,19 +231,12 @@ class _Memory:
         saved = [by_spec[layer] for layer in model_config.layers]
         checkpointed, kept = saved[: plan.activation_checkpointing], sum(saved[plan.activation_checkpointing :])
         inputs = (len(checkpointed) + 3) * hidden
-        head_elements = (
-            0 if model_config.scalar or model_config.lora else model_config.vocab_size * model_config.hidden_size
-        )
-        logits = self._logits(model_config, tokens) * (4 + itemsize if self._compiled else 24)
-        in_the_head = head_elements * 4 + max(logits, head_elements * itemsize)
-        if plan.keep_logits and not model_config.scalar and not setup.config.loss.entropy_coef:
-            in_the_head = max(4 * self._logits(model_config, tokens), head_elements * (4 + itemsize))
-            in_the_head += tokens * model_config.vocab_size * itemsize
+        head_elements = _learning_head_elements(model_config)
         in_a_layer = 2 * self._mlp_tensor(model_config, tokens) + self._lora_sums(model_config, tokens)
         in_a_layer += self._pair_tensor(model_config, tokens)
         in_a_layer = max(in_a_layer, 2 * self._scan(model_config, tokens, math.ceil(tokens / DELTANET_CHUNK)))
         peaks: list[Bytes] = [
-            {"activations": inputs + kept + 3 * hidden, "buffers": in_the_head},
+            {"activations": inputs + kept + 3 * hidden, "buffers": self._head(role, tokens)},
             {  # a checkpointed layer is recomputed once the later ones have freed what they kept
                 "activations": inputs + max([kept, *checkpointed]) + in_a_layer,
                 "buffers": head_elements * itemsize + trainable.largest_layer * (itemsize + 8),
@@ -318,10 +315,11 @@ class _Memory:
         for mixer in (x.mixer for x in model_config.distinct_layers if isinstance(x.mixer, DeltaNetSpec)):
             state = mixer.state_bytes(self._itemsize)
             projections = tokens * (2 * mixer.projection_sizes * self._itemsize + 4 * mixer.qkv_size)
-            # The plain form holds some 14 tensors like v in fp32, and pads each sequence to whole chunks.
-            in_chunks = (tokens + sequences * DELTANET_CHUNK / 2) * (
-                14 * 4 * mixer.value_size + 2 * state / DELTANET_CHUNK
-            )
+            if self._compiled and self._setup.machine.has_fla:  # some 8 tensors like v, and a state, in 16 bits
+                per_chunk = 8 * DELTANET_CHUNK * mixer.value_size * self._itemsize + state / 2
+            else:  # some 14 tensors like v, and two states, in fp32
+                per_chunk = 14 * DELTANET_CHUNK * mixer.value_size * 4 + 2 * state
+            in_chunks = (tokens / DELTANET_CHUNK + sequences / 2) * per_chunk  # each sequence has whole chunks
             sizes.append(projections + in_chunks + 3 * sequences * state)
         return max(sizes)
 
@@ -363,6 +361,15 @@ class _Memory:
         # The portable path also saves a key and a value for every head, and the mask.
         mask = setup.longest if shares_prompts or attention.sliding_window else 0
         return elements + keys_per_token * 2 * attention.q_size + mask
+
+    def _head(self, role: Role, tokens: int) -> int:
+        """Count what the head holds as it learns: a chunk of logits, its gradient, and any softmax that it keeps."""
+        model_config, itemsize = self._setup.model_configs[role], self._itemsize
+        elements, logits = _learning_head_elements(model_config), self._logits(model_config, tokens)
+        if self._plan.head_logits == "keep" and self._setup.can_keep_logits(role):
+            softmax = tokens * model_config.vocab_size * itemsize
+            return softmax + max(logits * (4 if self._compiled else 24), elements * (4 + itemsize))
+        return elements * 4 + max(logits * (4 + itemsize if self._compiled else 24), elements * itemsize)
 
     def _logits(self, model_config: Architecture, tokens: int) -> int:
         """Return the number of logits in one chunk of the head."""

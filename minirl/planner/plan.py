@@ -10,11 +10,12 @@ from typing import Self
 import torch
 
 from minirl.algorithms import UPDATE_PHASES, Role, shares_policys_base
-from minirl.config import Config, Dtype, Gather, Kernels, Place, Reduce, RolloutConfig, Sharding, Tenure
+from minirl.config import Config, Dtype, Gather, HeadLogits, Kernels, Place, Reduce, RolloutConfig, Sharding, Tenure
 from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import ParallelConfig
 from minirl.model.architecture import Architecture
 from minirl.model.compiling import portable_kernels, require_c_compiler
+from minirl.model.delta_rule import slow_scan_warnings
 from minirl.model.int8 import stored_bytes
 from minirl.model.transformer import layer_matrices, on_meta
 from minirl.routes import RouteFormat
@@ -44,6 +45,7 @@ class Plan:
     sampler_memory: Tenure
     optimizer_state: Place
     frozen_models: Place
+    head_logits: HeadLogits
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -69,13 +71,8 @@ class Plan:
             self.scoring_tokens,
             self.activation_checkpointing,
             self.frozen_models,
-            self.keep_logits,
+            self.head_logits,
         )
-
-    @property
-    def keep_logits(self) -> bool:
-        """On the fast path the head, too, computes nothing again unless some layer has to."""
-        return self.attention == "flash" and not self.activation_checkpointing
 
     @property
     def capacity(self) -> Capacity:
@@ -100,6 +97,8 @@ class Machine:
     """A rank's share of its node's memory."""
     has_bf16: bool = True
     has_flash: bool = True
+    has_fla: bool = False
+    """Whether DeltaNet can use fla's kernels, which take less memory."""
     gpus_per_node: int = 8
 
     @classmethod
@@ -113,13 +112,14 @@ class Machine:
         """Return the least that any of the ranks has. This is a collective."""
         device = ranks.device
         free = host = host_bytes() // ranks.on_this_node
-        has_bf16 = has_flash = True
+        has_bf16, has_flash, has_fla = True, True, False
         if device.type == "cuda":
             torch.cuda.empty_cache()
             free = torch.cuda.mem_get_info(device)[0]
             has_bf16 = torch.cuda.get_device_capability(device) >= (8, 0)
             has_flash = has_bf16 and not torch.version.hip
-        by_rank = ranks.all_gather((ranks.on_this_node, free, host, has_bf16, has_flash))
+            has_fla = has_flash and not slow_scan_warnings()
+        by_rank = ranks.all_gather((ranks.on_this_node, free, host, has_bf16, has_flash, has_fla))
         return cls(device.type, ranks.world_size, *map(min, zip(*by_rank, strict=True)))
 
     def with_world_size(self, world_size: int) -> Self:
@@ -249,6 +249,10 @@ class Setup:
         if self.config.rollout.weights == "int8":
             return (sizes.unpadded - sizes.matrices) * itemsize + sizes.int8_bytes
         return sizes.unpadded * itemsize
+
+    def can_keep_logits(self, role: Role) -> bool:
+        """Return whether `system.head_logits` matters to a learner. An entropy's gradient needs the logits again."""
+        return not self.model_configs[role].scalar and not (self.samples and self.config.loss.entropy_coef)
 
     def has_whole_base(self, role: Role) -> bool:
         """Return whether a model's frozen base is whole on each rank, for the sampler or as the only shard."""

@@ -130,6 +130,7 @@ def _candidates(setup: Setup, lean: bool = False) -> Iterator[Plan]:
 
     dtype, attention = _dtype_and_attention(setup)
     checkpointing = _checkpointing(setup)[-1 if lean else 0]
+    may_keep_logits = attention == "flash" and setup.can_keep_logits("policy")
     budgets = sorted({max(tokens, setup.indivisible) for tokens in _MICRO_BATCH_TOKENS[machine.device]})
     choices = itertools.product(
         options(system.gather, ["block", "update"]),
@@ -139,6 +140,7 @@ def _candidates(setup: Setup, lean: bool = False) -> Iterator[Plan]:
         options(system.sampler_memory, ["release", "keep"] if setup.samples else ["keep"]),
         places(system.optimizer_state),
         places(system.frozen_models, matters=bool(setup.frozen_models)),
+        options(system.head_logits, ["recompute", "keep"] if may_keep_logits else ["recompute"]),
     )
     for gather, reduce, tokens, sampler, *rest in choices:
         yield Plan(system.sharding, dtype, attention, gather, reduce, tokens, checkpointing, *sampler, *rest)

@@ -109,6 +109,8 @@ def _arithmetic_seconds(setup: Setup, plan: Plan, work: _Pass) -> float:
     layer_passes = forwards * model_config.num_layers
     per_micro_batch = layer_passes * _LAYER_SECONDS + moved / MEMORY_SPEED
     flops = work.tokens * model_config.flops(1, 1, keys_seen=setup.longest / 2) * forwards
+    if work.learns and plan.head_logits == "recompute":
+        flops += work.tokens * model_config.flops(0, 1, keys_seen=0)
     on_gpu = flops / FLOPS + work.micro_batches * per_micro_batch
     return max(on_gpu, work.micro_batches * layer_passes * _LAUNCH_SECONDS)
 

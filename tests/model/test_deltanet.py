@@ -230,6 +230,15 @@ def test_the_plan_counts_the_caches_states(folder):
     assert 0 < planned["states"] == sum(tensor.nbytes for tensor in cache.tensors) - planned["kv_pool"]
 
 
+def test_a_run_that_has_flas_kernels_plans_fewer_activations(folder):
+    config = minirl.configure(settings={"model.path": folder, "rollout.max_new_tokens": 9})
+    setup = Setup(config, {"policy": tiny.model_config_of(folder)}, Machine.described(1, 1, 80, 99), 20)
+    with_fla, plan = replace(setup, machine=replace(setup.machine, has_fla=True)), search.make_plan(setup)
+    assert footprint(with_fla, plan).peak < footprint(setup, plan).peak
+    portable = replace(plan, attention="portable")
+    assert footprint(with_fla, portable) == footprint(setup, portable)
+
+
 @pytest.mark.parametrize(
     ("has_fla", "triton", "generation", "advice"),
     [

@@ -213,9 +213,18 @@ def test_older_gpus_get_fp16_and_the_portable_path(qwen):
 def test_settings_that_are_given_stand(plan):
     given = dict(sharding="hybrid", dtype="float16", attention="portable", gather="update", reduce="update")
     given |= dict(micro_batch_tokens=77, activation_checkpointing=3, decode_batch=5, kv_pool_tokens=6000)
-    given |= dict(sampler_memory="release", optimizer_state="host", frozen_models="host")
+    given |= dict(sampler_memory="release", optimizer_state="host", frozen_models="host", head_logits="keep")
     flags = " ".join(f"--system.{name.replace('_', '-')} {value}" for name, value in given.items())
     assert plan("1.5b", f"--gpus 16 --loss.kl-coef 0.1 {flags}")["system"] == given
+
+
+def test_the_head_keeps_its_logits_only_where_that_saves_a_product_and_fits(plan):
+    def chosen(flags):
+        return plan("1.5b", f"--rollout.max-new-tokens 1024 {flags}")["system"]["head_logits"]
+
+    assert chosen("") == "keep"
+    assert chosen("--loss.entropy-coef 0.01") == chosen("--system.attention portable") == "recompute"
+    assert chosen("--system.micro-batch-tokens 32768 --system.memory-limit-gib 24") == "recompute"
 
 
 def test_a_large_step_needs_no_more_on_the_gpu_since_it_is_packed_piece_by_piece(train, monkeypatch):
