@@ -4,9 +4,7 @@
 """
 
 import contextlib
-import glob
 import math
-import os
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -24,12 +22,13 @@ from minirl.checkpoint.files import Manifest, Provenance
 from minirl.checkpoint.lease import claim
 from minirl.checkpoint.origin import without_start_adapter
 from minirl.checkpoint.run_folder import RunFolder
-from minirl.checkpoint.stored_settings import MENDS, PATHS, changes, kept_lines
+from minirl.checkpoint.stored_settings import kept_lines
 from minirl.config import LIMITS, Config, flatten, override
 from minirl.data.examples import Examples
 from minirl.data.held_out import overlap_warnings
 from minirl.data.prompts import Prompts
 from minirl.data.tokenizer import Tokenizer
+from minirl.earlier_run import has_finished, stored_settings
 from minirl.engine.ranks import Ranks
 from minirl.functions.in_process import code_hash
 from minirl.inputs import limit_setting, longest_prompt, read_data, start_functions, with_limit_from_rows
@@ -45,14 +44,14 @@ from minirl.model.weights import Weights
 from minirl.planner import collectives, search, trial
 from minirl.planner.plan import Machine, Plan, Setup
 from minirl.report import plans
-from minirl.report.hub import prepare_upload, upload
+from minirl.report.hub import prepare_upload
 from minirl.report.loggers import check_loggers
 from minirl.report.summary import introduction
 from minirl.rollout.rollout import Functions
 from minirl.user_objectives import Objectives, open_objectives
 from minirl.utils import memory
 from minirl.utils.console import say
-from minirl.utils.errors import SharedError, UserError
+from minirl.utils.errors import UserError
 from minirl.utils.phases import computing, phase
 from minirl.utils.secrets import comparable
 
@@ -99,7 +98,7 @@ class Job(Generic[Data]):
 def open_job(config: Config, ranks: Ranks) -> Iterator[Job[Any] | None]:
     """Give the job, or None if the run has finished. Inside, the run folder is held and the functions' workers run."""
     ranks.require_same(comparable(flatten(config)))
-    if not config.run.trial_steps and _has_finished(config, ranks):
+    if not config.run.trial_steps and has_finished(config, ranks):
         yield None
         return
     with contextlib.ExitStack() as stack:
@@ -118,7 +117,7 @@ def _open_run(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> Job[
     job = _read_inputs(config, ranks, stack)
     stack.enter_context(claim(job.folder.path, ranks))
     stack.callback(job.folder.close)
-    stored = _stored_settings(config, job.folder, ranks)  # again, now that no other run can change them
+    stored = stored_settings(config, job.folder, ranks)  # again, now that no other run can change them
     resumed = newest_whole(job.folder.checkpoints, ranks)
     if resumed:
         with ranks.together():
@@ -180,64 +179,6 @@ def _open_trial(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> Jo
     job = _read_inputs(config, ranks, stack)
     ranks.on_rank0(_begin, job, None)
     return job
-
-
-def _stored_settings(config: Config, folder: RunFolder, ranks: Ranks) -> Config | None:
-    """Return the settings of the run in the folder, on every rank, or refuse a folder that is not this run's."""
-    with ranks.together():
-        stored = folder.check(config) if ranks.is_rank0 else None
-    return ranks.all_gather(stored)[0]
-
-
-def _has_finished(config: Config, ranks: Ranks) -> bool:
-    """Return whether the run in the folder has finished with this length, and if so, say where its model is."""
-    folder = RunFolder(Path(config.run.dir))
-    length = "epochs" if config.run.epochs else "steps"
-    stored = _stored_settings(config, folder, ranks)
-    if not stored or not ranks.all_gather(os.path.exists(folder.model))[0]:
-        return False
-    if getattr(stored.run, length) != getattr(config.run, length):
-        return False
-    if lines := "".join(f"  {line}\n" for name, line in changes(stored, config).items() if name in MENDS):
-        raise SharedError(
-            f"The run in {folder.path} has finished, with other settings:\n{lines}"
-            f"To go on with these, raise --run.{length}. To start anew, give another --run.dir."
-        )
-    with phase("preparing", probe=computing()):
-        ranks.on_rank0(_check_finished_inputs, stored, config)
-    ranks.on_rank0(_point_to_the_result, override(config, {"run.steps": stored.run.steps}), folder, length)
-    return True
-
-
-def _check_finished_inputs(stored: Config, config: Config) -> None:
-    """Compare the inputs with those that the finished run had, as far as they can still be read."""
-    with contextlib.ExitStack() as stack:
-        try:
-            sources = find_sources(config)
-            train: Any
-            train, held_out = read_data(config, sources["policy"].tokenizer)
-            weights = {role: source.weights(show_progress=False) for role, source in sources.items()}
-        except UserError:
-            paths = [path for setting in PATHS for path in fingerprints.paths_in(config, setting)]
-            gone = [path for path in paths if os.path.isabs(path) and not os.path.exists(path) and not glob.glob(path)]
-            if not gone or changes(stored, config).keys() & set(PATHS):
-                raise
-            say(f"{gone[0]} is gone, so the run's inputs were not compared with those that it had.")
-            return
-        functions = None
-        if isinstance(held_out, Prompts):
-            with contextlib.suppress(UserError):  # the model is there, even if the code can no longer start
-                functions = start_functions(config, [train, held_out], sources, stack)
-        now = fingerprints.take(config, sources, weights, train, held_out, functions)
-    for name in fingerprints.check_finished(stored, config, sources["policy"], train, now):
-        say(f"changed {name}, after the model was trained")
-
-
-def _point_to_the_result(config: Config, folder: RunFolder, length: str) -> None:
-    say(f"This run has already finished, and its model is in {folder.model}")
-    say(f"To go on, raise --run.{length}. To start anew, give another --run.dir.")
-    if config.run.hub_repo:  # an earlier upload may have failed
-        upload(config, folder)
 
 
 def _read_inputs(config: Config, ranks: Ranks, stack: contextlib.ExitStack) -> Job[Any]:
