@@ -35,7 +35,7 @@ def test_a_lever_changes_no_bit(train, unbroken, folder, lever):
 
 def test_a_head_that_keeps_its_logits_changes_only_rounding(train, unbroken, folder, monkeypatch):
     expected = unbroken(*PPO)
-    monkeypatch.delattr("minirl.model.head._logit_gradient")  # which only the other head needs
+    monkeypatch.delattr("minirl.model.head._ChunkedHead.backward")  # so that the other head cannot have learned
     train(*PPO, "--system.head-logits", "keep").assert_same(expected, folder)
 
 

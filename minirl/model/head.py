@@ -94,7 +94,7 @@ class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor]:
         parts = [
-            _normalise(matmul_fp32(rows, weight.T), ids, softmax) for rows, ids in in_chunks(weight, hidden, targets)
+            normalise(matmul_fp32(rows, weight.T), ids, softmax) for rows, ids in in_chunks(weight, hidden, targets)
         ]
         logprobs, logsumexp, entropies = (torch.cat(part) for part in zip(*parts, strict=True))
         ctx.save_for_backward(hidden, weight, targets, logsumexp, entropies)
@@ -107,7 +107,7 @@ class _ChunkedHead(torch.autograd.Function):
         hidden_grads = []
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows, *rest in in_chunks(weight, hidden, *by_token, *upstream):
-            grad = _logit_gradient(matmul_fp32(rows, weight.T), *rest, softmax=ctx.softmax, dtype=weight.dtype)
+            grad = logit_gradient(matmul_fp32(rows, weight.T), *rest, softmax=ctx.softmax, dtype=weight.dtype)
             hidden_grads.append(grad @ weight)
             if weight_grad is not None:
                 add_product_fp32(weight_grad, grad.T, rows)
@@ -121,21 +121,17 @@ def chunk_tokens(device: str, vocab_size: int) -> int:
 
 
 def in_chunks(weight: Tensor, *tensors: Tensor) -> Iterator[list[Tensor]]:
+    """Yield the tensors' rows, a chunk of tokens at a time. The weight's vocabulary decides a chunk's length."""
     count = math.ceil(len(tensors[0]) / chunk_tokens(weight.device.type, len(weight)))
     for parts in zip(*(tensor.tensor_split(count) for tensor in tensors), strict=True):
         yield [part.detach().clone() for part in parts]  # compiled code is specific to a view's offset and base
 
 
-def row_logsumexp(logits: Tensor) -> Tensor:
-    """The compiler knows this form as a softmax's, and reads the logits once. For `logsumexp` it reads them twice."""
-    row_max = logits.amax(dim=-1, keepdim=True)
-    return ((logits - row_max).exp().sum(dim=-1, keepdim=True).log() + row_max)[:, 0]
-
-
 @compiled_by_rows
-def _normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor, Tensor]:
+def normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor, Tensor]:
+    """Return log p[target], the logsumexp, and the entropy or 0."""
     logits = softmax.apply_temperature(logits)
-    logsumexp = row_logsumexp(logits)
+    logsumexp = logits.logsumexp(dim=-1)
     entropies = torch.zeros_like(logsumexp)
     if softmax.with_entropy:
         log_p = logits - logsumexp[:, None]
@@ -144,7 +140,7 @@ def _normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tenso
 
 
 @compiled_by_rows
-def _logit_gradient(
+def logit_gradient(
     logits: Tensor,
     targets: Tensor,
     logsumexp: Tensor,
