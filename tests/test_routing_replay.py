@@ -143,8 +143,9 @@ def test_on_two_ranks_over_nccl(train, recipe, tmp_path, family):
         assert job.wait(600).code == 0 and job.output.count(" on cuda, ") == 2
     for line in (line for name in flags for line in tiny.Run(tmp_path / name).steps):
         assert line["routing_mismatch"] < 0.03 and line["grad_norm"] > 0
-    assert all(line["logprob_gap"] < 0.02 for line in tiny.Run(tmp_path / "exact").steps)
-    # The gap that 8 bits cause depends on the model, so it is held against one rank's on the portable path.
+    for name in flags if family == "qwen3_moe" else ["exact"]:
+        assert all(line["logprob_gap"] < 0.02 for line in tiny.Run(tmp_path / name).steps)
+    # On this Qwen3.5, 8 bits alone cause more. So their gap is also held against one rank's on the portable path.
     alone = train(*f"{common} {flags['int8']} --system.dtype bfloat16".split(), name="alone")
     gaps = [np.mean([line["logprob_gap"] for line in run.steps]) for run in (tiny.Run(tmp_path / "int8"), alone)]
     assert gaps[0] < 1.25 * gaps[1]
