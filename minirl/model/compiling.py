@@ -47,13 +47,13 @@ def portable_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def after_each_kernel(built: Callable[[], None]) -> Iterator[None]:
-    """Inside, call `built` whenever Triton has compiled a kernel, or has read one from its cache."""
+def on_kernel_compiled(callback: Callable[[], None]) -> Iterator[None]:
+    """Inside, call `callback` whenever Triton has compiled a kernel, or has read one from its cache."""
     if not importlib.util.find_spec("triton"):  # it comes only with torch's CUDA builds
         yield
         return
     compilation = importlib.import_module("triton").knobs.compilation
-    previous, compilation.listener = compilation.listener, lambda **_: built()
+    previous, compilation.listener = compilation.listener, lambda **_: callback()
     try:
         yield
     finally:

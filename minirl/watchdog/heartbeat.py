@@ -26,7 +26,7 @@ import torch
 from minirl.config import Config, SystemConfig
 from minirl.engine.ranks import Ranks
 from minirl.engine.rendezvous import Rendezvous
-from minirl.model.compiling import after_each_kernel
+from minirl.model.compiling import on_kernel_compiled
 from minirl.utils.phases import for_up_to, phase, watched_by
 from minirl.utils.private_torch import on_compiling
 from minirl.watchdog.process import BEAT_SECONDS, STACK_SIGNAL
@@ -98,7 +98,7 @@ class Heartbeat:
         self._socket = self._connect(address, "status")
         faulthandler.register(STACK_SIGNAL, self._connect(address, "stack").fileno())  # needs no GIL
         self._cleanup.enter_context(on_compiling(self._start_compiling, lambda _: self._compiling.close()))
-        self._cleanup.enter_context(after_each_kernel(progress.tick))  # fla tunes for minutes within one layer
+        self._cleanup.enter_context(on_kernel_compiled(progress.tick))  # fla tunes for minutes within one layer
         progress.on_change = self._post
         self._thread.start()
         if not self._is_only_rank:

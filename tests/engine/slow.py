@@ -1,4 +1,7 @@
-"""`train.py` in which rank 0 is slow at all that may be slow: slow.py SECONDS HUB RECIPE [FLAGS]"""
+"""`train.py` in which rank 0 downloads, compiles, tunes, traces and saves slowly.
+
+slow.py SECONDS HUB RECIPE [FLAGS]
+"""
 
 import ctypes
 import os

@@ -7,7 +7,7 @@ import torch
 
 from minirl.engine import sharded
 from minirl.model.attention import PackedAttention
-from minirl.model.compiling import after_each_kernel, compile_layers
+from minirl.model.compiling import compile_layers, on_kernel_compiled
 from minirl.model.fusing import fuse_layers
 from minirl.model.inference import InferenceModel
 from minirl.model.lora import LoraSpec
@@ -37,7 +37,7 @@ def test_triton_tells_of_a_kernel_once():
 
     q, keys = (torch.zeros(1, heads, 24, dtype=torch.bfloat16, device="cuda") for heads in (7, 1))  # new sizes
     counts, built = [], []
-    with after_each_kernel(lambda: built.append(True)):
+    with on_kernel_compiled(lambda: built.append(True)):
         for _ in range(2):
             decode_kernel.attend(q, keys, keys, torch.zeros(1, 4, dtype=torch.long, device="cuda"), 0)
             counts.append(len(built))
