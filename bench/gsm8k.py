@@ -24,12 +24,14 @@ import torch
 import transformers
 from launch import read_lines
 from matplotlib.figure import Figure
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minirl import recipe
 from minirl.config import Config
 
 RECIPE, DTYPES = "gsm8k-granite", ("bfloat16", "float16")
-LEAST_GAIN, MOST_SECONDS, BATCH = 0.05, 480, 1400
+LEAST_GAIN, MOST_SECONDS = 0.05, 480
+BATCH, STAGE_TOKENS = 700, 50
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Marks = dict[str, list[bool]]  # for each way of judging, whether each question was answered right
 
@@ -65,19 +67,33 @@ def mark(texts: list[str], answers: list[str]) -> Marks:
     return marks
 
 
+@sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])  # cuDNN's would make a plan for each length
+def complete(model: Any, tokenizer: Any, prompts: list[list[int]], limit: int) -> list[list[int]]:
+    """Decode greedily, in stages, because transformers keeps a finished row in its batch."""
+    completions: list[list[int]] = [[] for _ in prompts]
+    for done in range(0, limit, STAGE_TOKENS):
+        unfinished = [row for row, ids in enumerate(completions) if tokenizer.eos_token_id not in ids]
+        unfinished.sort(key=lambda row: len(prompts[row]))
+        for first in range(0, len(unfinished), BATCH):
+            rows = unfinished[first : first + BATCH]
+            inputs = tokenizer.pad(
+                {"input_ids": [prompts[row] + completions[row] for row in rows]}, return_tensors="pt"
+            )
+            ids = model.generate(**inputs.to(DEVICE), do_sample=False, max_new_tokens=min(STAGE_TOKENS, limit - done))
+            for row, new in zip(rows, ids[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                completions[row] += new
+    return completions
+
+
 def judge(path: str | Path, config: Config, rows: list[dict[str, str]], record: Path) -> Marks:
     """Mark a model's answers, and write them to `record`. Every model computes in fp16, the finer of the two."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path, padding_side="left")
     dtype = torch.float16 if DEVICE == "cuda" else torch.float32
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype).to(DEVICE)
     chats = [[{"role": "user", "content": f"{row['question']}\n\n{config.data.instruction}"}] for row in rows]
-    texts = []
-    for first in range(0, len(chats), BATCH):
-        inputs = tokenizer.apply_chat_template(
-            chats[first : first + BATCH], add_generation_prompt=True, padding=True, return_tensors="pt"
-        ).to(DEVICE)
-        ids = model.generate(**inputs, do_sample=False, max_new_tokens=config.rollout.max_new_tokens)
-        texts += tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+    completions = complete(model, tokenizer, prompts, config.rollout.max_new_tokens)
+    texts = tokenizer.batch_decode(completions, skip_special_tokens=True)
     record.write_text(json.dumps(texts))
     return mark(texts, [row["answer"] for row in rows])
 
@@ -117,7 +133,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/gsm8k-bench"))
     args, overrides = parser.parse_known_args()
     flags = [RECIPE, f"--data.train={args.train}", f"--data.eval={args.test}", "--run.keep-checkpoints=0"]
-    flags += ["--system.memory-limit-gib=24", *overrides]
+    flags += ["--system.memory-limit-gib=20", *overrides]
     with ThreadPoolExecutor() as pool:
         if any(pool.map(lambda dtype: train(dtype, flags, args.output), DTYPES)):
             sys.exit("A run has failed.")

@@ -15,7 +15,7 @@ from minirl.config import OptimConfig, Place
 from minirl.engine.adam import EIGHT_BIT_KINDS, FLOAT_KINDS, Adam
 from minirl.engine.rounded_gather import shard_of
 from minirl.engine.sharded import ShardedModel
-from minirl.utils.errors import Diverged
+from minirl.utils.errors import FP16_HINT, Diverged
 from minirl.utils.phases import phase
 from minirl.utils.private_torch import foreach_mul_, local, sharded_like
 
@@ -118,7 +118,7 @@ class Optimizer:
         elif counters["skipped_in_a_row"] + 1 < _MAX_SKIPS_IN_A_ROW:
             counters.update(skipped=counters["skipped"] + 1, skipped_in_a_row=counters["skipped_in_a_row"] + 1)
         else:
-            hint = " The model's activations may also be too large for fp16." if self._is_fp16 else ""
+            hint = FP16_HINT if self._is_fp16 else ""
             # A critic that has diverged spoils the advantages, and the policy's update comes first.
             rate = "critic.lr" if self.role == "critic" else "optim.lr, or critic.lr if the run has a critic"
             raise Diverged(

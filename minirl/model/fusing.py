@@ -60,11 +60,12 @@ class FusedLayer(_LayerWithFusedMixer):
     def __init__(self, layer: DecoderLayer | PostNormLayer, int8: bool) -> None:
         super().__init__(layer, int8)
         self._gate_up_proj, self._down_proj = self._fused(self.mlp)
+        self._mlp_multiplier = 1.0 if isinstance(layer, PostNormLayer) else layer.mlp_multiplier
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         x = self._add_attention(x, rotation, attention)
         gate_up = self._gate_up_proj(self.post_attention_layernorm(x))
-        return self._down_proj.add_to(x, self.mlp.activate(*gate_up), self._multiplier)
+        return self._down_proj.add_to(x, self.mlp.activate(*gate_up), self._mlp_multiplier)
 
 
 class FusedPostNormLayer(FusedLayer):

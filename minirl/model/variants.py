@@ -42,17 +42,22 @@ class _ProjectionRMSNorm(nn.RMSNorm):
 
 
 class OneMatrixMLP(nn.Module):
-    """Granite 4 has the gate and the up projection as one linear layer, and its adapters are of that."""
+    """Granite 4 has the gate and the up projection as one linear layer, and its adapters are of that.
+
+    This MLP applies the residual multiplier itself, and early. In granite-4.0-350m, the gated product would otherwise
+    pass fp16's largest number.
+    """
 
     def __init__(self, layer: LayerSpec) -> None:
         super().__init__()
         self.input_linear = nn.Linear(layer.hidden_size, 2 * layer.intermediate_size, bias=False)
         self.output_linear = nn.Linear(layer.intermediate_size, layer.hidden_size, bias=False)
         self.act_fn = activation(layer)
+        self.multiplier = layer.residual_multiplier
 
     def forward(self, x: Tensor) -> Tensor:
         return self.output_linear(self.activate(self.input_linear(x)))
 
     def activate(self, gate_and_up: Tensor) -> Tensor:
         gate, up = torch.chunk(gate_and_up, 2, dim=-1)
-        return self.act_fn(gate) * up
+        return self.act_fn(gate) * times(up, self.multiplier)

@@ -29,7 +29,7 @@ from minirl.sampler.runner import MAX_STEPS, Cursor, Runner
 from minirl.sampler.sampling import SamplingParams
 from minirl.sampler.seats import Seats
 from minirl.sampler.stop_strings import Decode, StopStrings
-from minirl.utils.errors import Diverged
+from minirl.utils.errors import FP16_HINT, Diverged
 from minirl.utils.phases import phase
 
 _HEADROOM_TO_ADMIT = 2 * MIN_HEADROOM  # or a sequence that has just been preempted would come straight back
@@ -295,4 +295,6 @@ class Scheduler:
         episode.logprobs += logprobs
         episode.entropies += entropies
         if math.isnan(sum(entropies)):
-            raise Diverged("The model's logits are not finite. Lower optim.lr, and check the starting weights.")
+            is_fp16 = self._cache.tensors[0].dtype == torch.float16
+            hint = FP16_HINT if is_fp16 else ""
+            raise Diverged(f"The model's logits are not finite. Lower optim.lr, and check the starting weights.{hint}")

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+FP16_HINT = " The model's activations may also be too large for fp16. If so, give --system.dtype bfloat16."
 
 
 class UserError(Exception):

@@ -1,4 +1,6 @@
 import pytest
+import torch
+import transformers
 
 from tests import tiny
 
@@ -12,6 +14,18 @@ def test_both_precisions_are_trained_and_judged(run_script, folder, tmp_path):
     outcome = run_script("gsm8k", *files, "--output", tmp_path, *flags, DEVICE="cpu", LEAST_GAIN=2)
     assert [line.get("model") for line in outcome.lines] == ["start", "bfloat16", "float16", None]
     assert outcome.exit.startswith("bf16 gains") and (tmp_path / "gsm8k.png").exists()
+
+
+def test_decoding_in_stages_equals_decoding_at_once(load_script, folder, monkeypatch):
+    script, prompts = load_script("gsm8k"), [[9, 10, 11, 12], [13], [14, 15]]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    for name, value in {"STAGE_TOKENS": 3, "BATCH": 2, "DEVICE": "cpu"}.items():
+        monkeypatch.setattr(script, name, value)
+    model = tiny.load_reference(folder)
+    alone = [model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=8)[0, len(ids) :] for ids in prompts]
+    staged = script.complete(model, tokenizer, prompts, 8)
+    assert [ids[: len(expected)] for ids, expected in zip(staged, alone, strict=True)] == [x.tolist() for x in alone]
+    assert max(map(len, staged)) == 8
 
 
 @pytest.mark.parametrize(

@@ -318,3 +318,14 @@ def test_compiled_layers_with_and_without_a_window_are_told_apart(model_of, monk
     monkeypatch.setattr("minirl.model.compiling.compiles_on", lambda device: True)
     torch.compiler.reset()
     assert logit_error(model_of("gemma3_text"), CPU) < TOLERANCE["cpu"]
+
+
+def test_granite_4_in_fp16_takes_a_gated_product_that_only_its_multiplier_brings_in_range(model_of, tmp_path):
+    source = shutil.copytree(model_of("granitemoehybrid"), tmp_path / "large")
+    weights = load_file(source / "model.safetensors")
+    gate, up = weights["model.layers.0.shared_mlp.input_linear.weight"].chunk(2)
+    x = torch.zeros(1, gate.shape[1]).index_fill(1, torch.tensor(0), 1)
+    gate[0, 0], up[0, 0] = 300, 300
+    save_file(weights, source / "model.safetensors")
+    expected = SETTINGS["granite"]["residual_multiplier"] * tiny.load_reference(source).model.layers[0].shared_mlp(x)
+    assert tiny.error(tiny.load(source, CPU).model.layers[0].mlp.half()(x.half()), expected) < 2e-3
