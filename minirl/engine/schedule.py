@@ -48,6 +48,12 @@ class Schedule:
     """For each micro-batch, whether its backward pass ends each unit with a reduce-scatter."""
 
     @classmethod
-    def of(cls, config: ParallelConfig, micro_batches: int, learns: bool) -> "Schedule":
-        reduce_after = [learns and config.reduce == "micro_batch"] * (micro_batches - 1) + [learns]
+    def of(cls, config: ParallelConfig, micro_batches: int, learns: bool, world_size: int) -> "Schedule":
+        reduces = learns and world_size > 1  # see `one_rank.py`
+        reduce_after = [reduces and config.reduce == "micro_batch"] * (micro_batches - 1) + [reduces]
         return cls(config.gather == "update", tuple(reduce_after))
+
+    @property
+    def first_to_need_gradients(self) -> int:
+        """The number of the first micro-batch that adds to the master weights' gradients, in a pass that learns."""
+        return self.reduce_after.index(True) if any(self.reduce_after) else 0

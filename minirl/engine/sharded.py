@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from minirl.algorithms import UPDATE_PHASES, Role
+from minirl.engine.one_rank import accumulate_directly
 from minirl.engine.packing import balance, pack, with_routes
 from minirl.engine.ranks import Ranks
 from minirl.engine.rounded_gather import gather_rounded, shard_of
@@ -74,6 +75,8 @@ class ShardedModel:
         self.module.to_empty(device=ranks.device)
         self._shards = dict(self.module.named_parameters())  # while it is gathered, the module lists whole weights
         set_parameters(self.module, self.whole_base)
+        if ranks.world_size == 1:
+            accumulate_directly(self.module, [self.module, *layers], self.trainable_parameters())
         self._on_host: list[Tensor] = []
         self._rounders: list[ShardRounder] = []
         if config.dtype != torch.float32:
@@ -112,7 +115,7 @@ class ShardedModel:
         budget = self.config.micro_batch_tokens if learns else self.config.scoring_tokens
         least_tokens = self.model_config.least_tokens
         shares = balance(sequences, rows, self.ranks.world_size, budget, whole_groups, least_tokens)[self.ranks.rank]
-        schedule = Schedule.of(self.config, len(shares), learns)
+        schedule = Schedule.of(self.config, len(shares), learns, self.ranks.world_size)
         replays = self.replays if may_replay else None
         if replays:
             sequences = self.ranks.fetch_routes(cast(Episodes, sequences), [row for share in shares for row in share])
@@ -127,7 +130,7 @@ class ShardedModel:
                 if number == 0:
                     for _ in _gather_in_turn(self._units if schedule.keep_layers else [self._root]):
                         pass  # they stay gathered until the pass ends
-                if reduces and not any(schedule.reduce_after[:number]):
+                if learns and number == schedule.first_to_need_gradients:
                     self._make_gradients()
                 self._root.set_requires_gradient_sync(reduces)
                 self._root.set_requires_all_reduce(number == len(shares) - 1)  # across replicas, once

@@ -15,7 +15,7 @@ from minirl.engine.ranks import Ranks
 from minirl.engine.schedule import ParallelConfig
 from minirl.model.architecture import Architecture
 from minirl.model.compiling import portable_kernels, require_c_compiler
-from minirl.model.delta_rule import slow_scan_warnings
+from minirl.model.fla_scan import slow_scan_warnings
 from minirl.model.int8 import stored_bytes
 from minirl.model.transformer import layer_matrices, on_meta
 from minirl.routes import RouteFormat
@@ -225,6 +225,11 @@ class Setup:
     @property
     def learners(self) -> list[Role]:
         return [role for role in self.model_configs if role in UPDATE_PHASES]
+
+    @property
+    def reduces(self) -> bool:
+        """Whether gradients go through a reduce-scatter. Those of a rank that is alone do not."""
+        return self.machine.world_size > 1
 
     @property
     def shards(self) -> int:

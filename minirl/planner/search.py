@@ -134,7 +134,7 @@ def _candidates(setup: Setup, lean: bool = False) -> Iterator[Plan]:
     budgets = sorted({max(tokens, setup.indivisible) for tokens in _MICRO_BATCH_TOKENS[machine.device]})
     choices = itertools.product(
         options(system.gather, ["block", "update"]),
-        options(system.reduce, ["micro_batch", "update"]),
+        options(system.reduce, ["micro_batch", "update"] if setup.reduces else ["update"]),
         options(system.micro_batch_tokens, budgets),
         options("auto", _sampler_sizes(setup)),
         options(system.sampler_memory, ["release", "keep"] if setup.samples else ["keep"]),

@@ -105,7 +105,8 @@ def _arithmetic_seconds(setup: Setup, plan: Plan, work: _Pass) -> float:
     moved = 6 * sizes.sharded.total if plan.gather == "block" else 0  # bytes within the GPU, in each micro-batch
     if work.learns:
         forwards = model_config.passes_to_learn + min(plan.activation_checkpointing / model_config.num_layers, 1)
-        moved = 2 * moved + (10 if plan.reduce == "update" else 20) * sizes.trainable.total  # to add up the gradient
+        reduces_each = setup.reduces and plan.reduce == "micro_batch"
+        moved = 2 * moved + (20 if reduces_each else 10) * sizes.trainable.total  # to add up the gradient
     layer_passes = forwards * model_config.num_layers
     per_micro_batch = layer_passes * _LAYER_SECONDS + moved / MEMORY_SPEED
     flops = work.tokens * model_config.flops(1, 1, keys_seen=setup.longest / 2) * forwards

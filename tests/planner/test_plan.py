@@ -83,7 +83,7 @@ def test_where_memory_is_short_the_cache_still_holds_one_sequence_of_an_evaluati
 
 def test_partial_rollouts_get_a_wide_batch_without_a_cache_so_large_that_it_has_to_be_released(plan):
     system = plan("1.5b", "--gpus 1 --data.max-prompt-tokens 320 --rollout.extra-groups auto")["system"]
-    assert (system["decode_batch"], system["sampler_memory"]) == (1024, "keep")
+    assert (system["decode_batch"], system["sampler_memory"]) == (934, "keep")
 
 
 def test_where_memory_is_plenty_the_cache_holds_all_partial_rollouts_at_full_length(plan):
