@@ -34,8 +34,8 @@ from minirl.functions.in_process import code_hash
 from minirl.inputs import limit_setting, longest_prompt, read_data, start_functions, with_limit_from_rows
 from minirl.model.adapter import NOTES_FILE, Adapter, AdapterDescription
 from minirl.model.architecture import Architecture
-from minirl.model.delta_rule import slow_scan_warnings
 from minirl.model.description import Description
+from minirl.model.fla_scan import slow_scan_warnings
 from minirl.model.layout import Layout
 from minirl.model.lora_export import how_to_merge
 from minirl.model.sources import Source, find_sources, merged_lines

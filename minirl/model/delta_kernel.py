@@ -37,17 +37,20 @@ def _step(
     tile_values: tl.constexpr,
 ) -> None:
     head = tl.program_id(2) * heads + tl.program_id(1)  # counted over all rows
-    key_channel = tl.arange(0, padded_key_dim)[:, None]
-    value_channel = tl.program_id(0) * tile_values + tl.arange(0, tile_values)[None, :]
+    key_channel = tl.arange(0, padded_key_dim)
+    value_channel = tl.program_id(0) * tile_values + tl.arange(0, tile_values)
     is_key, is_value = key_channel < key_dim, value_channel < value_dim
     keys, values = head // heads_per_key * key_dim + key_channel, head * value_dim + value_channel
     own_state = states + (tl.load(seats + tl.program_id(2)) * heads + tl.program_id(1)) * key_dim * value_dim
-    places = own_state + (key_channel * value_dim + value_channel)
+    places = own_state + (key_channel[:, None] * value_dim + value_channel[None, :])
+    mask = is_key[:, None] & is_value[None, :]
 
-    state = tl.load(places, mask=is_key & is_value, other=0.0) * tl.exp(tl.load(log_decay + head))
+    # These are loaded as vectors. As columns they would lead Triton to move the whole state through shared memory.
     key = tl.load(k + keys, mask=is_key, other=0.0).to(tl.float32)
     query = tl.load(q + keys, mask=is_key, other=0.0).to(tl.float32)
     value = tl.load(v + values, mask=is_value, other=0.0).to(tl.float32)
-    state += key * (tl.load(beta + head) * (value - tl.sum(state * key, axis=0, keep_dims=True)))
-    tl.store(places, state, mask=is_key & is_value)
-    tl.store(out + values, tl.sum(state * query, axis=0, keep_dims=True), mask=is_value)
+    state = tl.load(places, mask=mask, other=0.0) * tl.exp(tl.load(log_decay + head))
+    correction = tl.load(beta + head) * (value - tl.sum(state * key[:, None], axis=0))
+    state += key[:, None] * correction[None, :]
+    tl.store(places, state, mask=mask)
+    tl.store(out + values, tl.sum(state * query[:, None], axis=0), mask=is_value)

@@ -8,9 +8,6 @@
 fast path by the kernels of the library fla. Several value heads may share a head of q and k.
 """
 
-import functools
-import importlib.util
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,6 +18,7 @@ from torch import Tensor
 from minirl.model.architecture import DELTANET_CHUNK as CHUNK
 from minirl.model.attention import uses_flash
 from minirl.model.compiling import compiled_by_rows
+from minirl.model.fla_scan import FlaScan, slow_scan_warnings
 from minirl.utils.memory import to_device
 
 
@@ -33,57 +31,30 @@ def step(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state
     return (state * q).sum(dim=-2).to(v.dtype), state
 
 
-def slow_scan_warnings() -> list[str]:
-    """Return why the fast path cannot use fla's kernels on this GPU, or nothing if it can."""
-    slower = "DeltaNet runs in compiled PyTorch, which is slower"
-    if not importlib.util.find_spec("fla"):
-        return [f"{slower}. For its kernels: pip install fla-core, or in a clone, pip install '.[deltanet]'."]
-    triton = tuple(map(int, re.findall(r"\d+", importlib.import_module("triton").__version__)))
-    if torch.cuda.get_device_capability()[0] == 9 and triton < (3, 7, 1):
-        return [f"{slower}, since fla's gradients are wrong on this GPU with this Triton: pip install 'triton>=3.7.1'."]
-    return []
-
-
 class Scan:
-    """The rule for sequences of these lengths, none empty, that lie end to end."""
+    """The rule for sequences of these lengths that lie end to end. An empty one leaves its state as it is."""
 
-    def __init__(self, lengths: Sequence[int], device: torch.device) -> None:
-        self._lengths, self._device = np.array(lengths), device
-        self._uses_fla = uses_flash(device) and not slow_scan_warnings()
-        self._bounds = torch.from_numpy(np.cumsum([0, *lengths]))
+    def __init__(self, lengths: Sequence[int], origins: Sequence[int], device: torch.device) -> None:
+        """Each sequence starts from the state that has the number of its origin."""
+        self.uses_fla = uses_flash(device) and not slow_scan_warnings()
+        self._origins = to_device(np.array(origins), device)
+        kind = FlaScan if self.uses_fla else _Chunks
+        self._chunks = kind(np.array(lengths), self._origins) if any(lengths) else None
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Return each token's output, and each sequence's last state, given the `states` that they start from."""
-        if not self._uses_fla:
-            return self._chunks.run(q, k, v, log_decay, beta, states)
-        from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-        output, states = chunk_gated_delta_rule(
-            *(x[None] for x in (q, k, v, log_decay, beta)),
-            scale=1.0,
-            initial_state=states,
-            output_final_state=True,
-            cu_seqlens=self._bounds_on_device,
-            cu_seqlens_cpu=self._bounds,  # or it would wait for the GPU
-        )
-        return output[0], states
-
-    @functools.cached_property
-    def _bounds_on_device(self) -> Tensor:
-        return to_device(self._bounds, self._device)
-
-    @functools.cached_property
-    def _chunks(self) -> "_Chunks":
-        return _Chunks(self._lengths, self._device)
+        """Return each token's output, and each sequence's last state."""
+        if self._chunks is None:
+            return v, states[self._origins]
+        return self._chunks.run(q, k, v, log_decay, beta, states)
 
 
 class _Chunks:
     """All sequences' first chunks, then all second chunks, and so on, with the longest sequence first in each round."""
 
-    def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
-        order, ends = np.argsort(-lengths, kind="stable"), np.cumsum(lengths)
+    def __init__(self, lengths: np.ndarray, origins: Tensor) -> None:
+        order, ends, device = np.argsort(-lengths, kind="stable"), np.cumsum(lengths), origins.device
         self._widths = [int((lengths > done).sum()) for done in range(0, lengths.max(), CHUNK)]
         sequences = np.concatenate([order[:width] for width in self._widths])
         firsts = (ends - lengths)[sequences] + CHUNK * np.arange(len(self._widths)).repeat(self._widths)
@@ -91,7 +62,7 @@ class _Chunks:
         tokens[tokens >= ends[sequences, None]] = ends[-1]  # a token of zeros, which leaves the state as it is
         places = np.argsort(tokens.ravel(), kind="stable")[: ends[-1]]
         self._tokens, self._places = to_device(tokens, device), to_device(places, device)
-        self._order, self._ranks = to_device(order, device), to_device(np.argsort(order), device)
+        self._origins, self._ranks = origins[to_device(order, device)], to_device(np.argsort(order), device)
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor
@@ -99,7 +70,7 @@ class _Chunks:
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
         inputs = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (q, k, v, log_decay[..., None], beta[..., None]))
         parts = _within_chunks(*(x[self._tokens].transpose(1, 2).to(states.dtype).contiguous() for x in inputs))
-        states, outputs, last_states = states[self._order], [], []
+        states, outputs, last_states = states[self._origins], [], []
         for width, *own in zip(self._widths, *(part.split(self._widths) for part in parts), strict=True):
             states, ended = states.split([width, len(states) - width])
             output, states = _from_state(states.clone(), *(part.clone() for part in own))

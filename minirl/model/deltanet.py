@@ -34,7 +34,7 @@ class GatedDeltaNet(nn.Module):
     def attend(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, rotation: None, recurrence: Recurrence) -> Tensor:
         """Return [T, H * d] for the four projections. The state is all that it knows of positions."""
         q, k, v = self._heads(F.silu(recurrence.convolve(qkv, self.conv1d.weight[:, 0])))
-        q, k, v = (x.to(qkv.dtype) for x in (_unit_length(q) * q.shape[-1] ** -0.5, _unit_length(k), v))
+        q, k = _with_length(q, q.shape[-1] ** -0.5), _with_length(k, 1.0)
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
         output = recurrence.delta_rule(q, k, v, log_decay, b.float().sigmoid())
         return (self.norm(output) * F.silu(self._value_heads(z))).flatten(1)
@@ -45,11 +45,13 @@ class GatedDeltaNet(nn.Module):
         qk = qk.unflatten(-1, (2, *self._key_shape))
         for dim in (2, 3):  # under FSDP2 the compiler would take attributes for variables
             mark_static(qk, dim)
-        return qk[:, 0], qk[:, 1], self._value_heads(v)
+        q, k = qk.unbind(dim=1)
+        return q, k, self._value_heads(v)
 
     def _value_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (len(self.A_log), len(self.norm.weight)))
 
 
-def _unit_length(x: Tensor) -> Tensor:
-    return x * torch.rsqrt(x.square().sum(dim=-1, keepdim=True) + 1e-6)
+def _with_length(x: Tensor, length: float) -> Tensor:
+    wide = x.float()
+    return (wide * (length * torch.rsqrt(wide.square().sum(dim=-1, keepdim=True) + 1e-6))).to(x.dtype)

@@ -5,9 +5,9 @@ last state, and autograd sums their gradients into those. Nothing else passes fr
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -19,12 +19,10 @@ from minirl.model import delta_rule
 from minirl.model.attention import uses_flash
 from minirl.utils.memory import to_device
 
-_NOTHING = -1  # the index of a row of zeros, which stands for the tokens before a sequence's start
-
 
 class Recurrence(Protocol):
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Return, in fp32, each channel of x [T, C] convolved with its own causal filter in weight [C, conv_size]."""
+        """Return each channel of x [T, C] convolved with its own causal filter in weight [C, conv_size]."""
 
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         """Return the outputs [T, H, value_dim], as `delta_rule.py` defines them."""
@@ -35,36 +33,69 @@ class PackedRecurrence:
 
     def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], conv_size: int, device: torch.device) -> None:
         prefixes, suffixes, owners, windows = [], [], [], []
-        start = 0
+        start, tail_size = 0, conv_size - 1
         for number, (prefix_length, suffix_lengths) in enumerate(groups):
             prefixes.append(np.arange(start, start + prefix_length))
-            prefix_windows, tail = _windows(np.full(conv_size - 1, _NOTHING), prefixes[-1])
-            windows.append(prefix_windows)
+            # `convolve` puts rows of zeros before the pack, which stand for what comes before any prefix.
+            prefix_windows, tail = _windows(np.arange(-tail_size, 0), prefixes[-1])
+            windows.append(prefix_windows[:tail_size])
             start += prefix_length
             for length in suffix_lengths:
                 suffixes.append(np.arange(start, start + length))
-                windows.append(_windows(tail, suffixes[-1])[0])
+                windows.append(_windows(tail, suffixes[-1][:tail_size])[0])
                 owners.append(number)
                 start += length
-        self._windows = to_device(np.concatenate(windows), device)
-        self._prefixes, self._suffixes = _Pieces(prefixes, device), _Pieces(suffixes, device)
-        self._owners = to_device(np.array(owners, np.int64), device)
-        self._places = to_device(np.argsort(np.concatenate([*prefixes, *suffixes])), device)
+        self._first_windows = to_device(np.concatenate(windows), device)
+        order = np.concatenate([*prefixes, *suffixes])
+        self._order, self._places = to_device(order, device), to_device(np.argsort(order), device)
+        self._prefix_tokens = sum(map(len, prefixes))
+        # Each scan gets an empty sequence more, because a count of 1 would compile the layers again.
+        self._prefixes = delta_rule.Scan([*map(len, prefixes), 0], [0] * (len(prefixes) + 1), device)
+        self._suffixes = delta_rule.Scan([*map(len, suffixes), 0], [*owners, 0], device)
 
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
-        return _convolve(F.pad(x, (0, 0, 0, 1)), self._windows, weight)
+        """Convolve the pack as if it were one sequence, and then replace each sequence's first few tokens' results.
+
+        To gather every token's window would be simpler, but its backward pass is several times as slow.
+        """
+        tail_size, windows = weight.shape[1] - 1, self._first_windows
+        rows = F.pad(x, (0, 0, tail_size, 0))
+        whole = _filter([rows[tap : tap + len(x)] for tap in range(tail_size + 1)], weight)
+        gathered = rows.index_select(0, windows.flatten() + tail_size).unflatten(0, windows.shape)
+        firsts = _filter(gathered.unbind(dim=1), weight)
+        return whole.index_copy(0, windows[:, -1], firsts)
+
+    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
+        return (self._scan if self._suffixes.uses_fla else self._scan_twice)(q, k, v, log_decay, beta)
+
+    def _scan(self, *inputs: Tensor) -> Tensor:
+        """Take all the prefixes, and then all the suffixes."""
+        _, k, v, log_decay, _ = inputs
+        sizes = [self._prefix_tokens, len(v) - self._prefix_tokens]
+        parts = [_Permutation.apply(x, self._order, self._places).split(sizes) for x in inputs]
+        of_prefixes, of_suffixes = zip(*parts, strict=True)
+        nothing = log_decay.new_zeros(1, v.shape[1], k.shape[2], v.shape[2])
+        in_prefixes, states = self._prefixes.run(*of_prefixes, nothing)
+        in_suffixes, _ = self._suffixes.run(*of_suffixes, states)
+        return _Permutation.apply(torch.cat([in_prefixes, in_suffixes]), self._places, self._order)
 
     @torch.compiler.disable
-    def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        # It is run again in the backward pass, since it would otherwise keep a state for each sequence or each chunk.
-        return checkpoint(self._delta_rule, q, k, v, log_decay, beta, use_reentrant=False, preserve_rng_state=False)
+    def _scan_twice(self, *inputs: Tensor) -> Tensor:
+        """The plain scan would keep a state for each chunk, so it keeps nothing and runs again in the backward pass."""
+        return checkpoint(self._scan, *inputs, use_reentrant=False, preserve_rng_state=False)
 
-    def _delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        inputs = q, k, v, log_decay, beta
-        empty = log_decay.new_zeros(self._prefixes.count, v.shape[1], k.shape[2], v.shape[2])
-        in_prefixes, states = self._prefixes.run(inputs, empty)
-        in_suffixes, _ = self._suffixes.run(inputs, states[self._owners])
-        return torch.cat([in_prefixes, in_suffixes]).index_select(0, self._places)
+
+class _Permutation(torch.autograd.Function):
+    """This is `x[order]`. Its backward pass gathers too, where autograd's own would scatter and add."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x[order]
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, None, None]:
+        return upstream[0][ctx.saved_tensors[0]], None, None
 
 
 def _windows(tail: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,26 +104,9 @@ def _windows(tail: np.ndarray, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return history[np.arange(len(tokens))[:, None] + np.arange(len(tail) + 1)], history[len(tokens) :]
 
 
-def _convolve(rows: Tensor, windows: Tensor, weight: Tensor) -> Tensor:
-    rows = rows.float()
-    return functools.reduce(torch.add, (rows[windows[:, tap]] * weight[:, tap] for tap in range(weight.shape[1])))
-
-
-class _Pieces:
-    """Some runs of a pack's tokens, each with a state of its own. An empty one leaves that as it is."""
-
-    def __init__(self, pieces: Sequence[np.ndarray], device: torch.device) -> None:
-        self.count, lengths = len(pieces), [len(piece) for piece in pieces]
-        self._scan = delta_rule.Scan(list(filter(None, lengths)), device) if any(lengths) else None
-        self._filled = to_device(np.flatnonzero(lengths), device)
-        self._tokens = to_device(np.concatenate([np.empty(0, np.int64), *pieces]), device)
-
-    def run(self, inputs: Sequence[Tensor], states: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, v, log_decay, beta = (x.index_select(0, self._tokens) for x in inputs)
-        if not self._scan:
-            return v, states
-        output, last_states = self._scan.run(q, k, v, log_decay, beta, states[self._filled])
-        return output, states.index_copy(0, self._filled, last_states)
+def _filter(taps: Iterable[Tensor], weight: Tensor) -> Tensor:
+    """Return a convolution, given what each of its taps reads, [T, C] each. It is added up in fp32."""
+    return functools.reduce(torch.add, (x.float() * weight[:, tap] for tap, x in enumerate(taps))).to(weight.dtype)
 
 
 class SeatedRuns:
@@ -101,8 +115,9 @@ class SeatedRuns:
     def __init__(
         self, lengths: list[int], seats: Sequence[Sequence[int]], tail_size: int, device: torch.device
     ) -> None:
-        self.scan = delta_rule.Scan(lengths, device)
-        self.first_seats = to_device(np.array([own[0] for own in seats]), device)
+        first_seats = [own[0] for own in seats]
+        self.scan = delta_rule.Scan(lengths, first_seats, device)
+        self.first_seats = to_device(np.array(first_seats), device)
         self.all_seats = to_device(np.concatenate(seats), device)
         owners = np.arange(len(seats)).repeat(list(map(len, seats)))
         self.owners = to_device(owners, device)
@@ -125,11 +140,11 @@ class PrefillRecurrence:
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         rows = torch.cat([x, self.tails[self.runs.first_seats].flatten(0, 1)])
         self.tails[self.runs.all_seats] = rows[self.runs.new_tails]
-        return _convolve(rows, self.runs.windows, weight)
+        return _filter((rows[self.runs.windows[:, tap]] for tap in range(weight.shape[1])), weight)
 
     @torch.compiler.disable
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        output, states = self.runs.scan.run(q, k, v, log_decay, beta, self.states[self.runs.first_seats])
+        output, states = self.runs.scan.run(q, k, v, log_decay, beta, self.states)
         self.states[self.runs.all_seats] = states[self.runs.owners]
         return output
 
@@ -145,7 +160,7 @@ class DecodeRecurrence:
     def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         window = torch.cat([self.tails[self.seats], x[:, None]], dim=1)
         self.tails[self.seats] = window[:, 1:]
-        return (window.float() * weight.T).sum(dim=1)
+        return _filter(window.unbind(dim=1), weight)
 
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         return _step_in_place(q, k, v, log_decay, beta, self.states, self.seats)

@@ -141,8 +141,8 @@ class _Memory:
                 continue
             parts.append({"weights" if role == "policy" else role: self._weights(role)})
             parts.append({"base" if role == "policy" else role: self._base(role)})
-            largest_unit = max(sizes.trainable.root, sizes.trainable.largest_layer)
-            parts.append({"buffers": largest_unit * 4 / setup.shards})  # the reduce-scatter's
+            if setup.reduces:  # the reduce-scatter's stream
+                parts.append({"buffers": max(sizes.trainable.root, sizes.trainable.largest_layer) * 4 / setup.shards})
             if setup.shards < setup.machine.world_size:  # there, gradients wait for the one all-reduce across nodes
                 parts.append({"gradients": self._gradients(role)})
             on_gpu = plan.optimizer_state == "card"
@@ -244,7 +244,7 @@ class _Memory:
             {"buffers": trainable.root * (itemsize + 4) + trainable.largest_layer * 4},
             {"buffers": self._adam_chunk(role)},
         ]
-        unreduced = trainable.total * 4 if plan.reduce == "update" else 0
+        unreduced = trainable.total * 4 if setup.reduces and plan.reduce == "update" else 0
         throughout = {"gradients": self._gradients(role) + unreduced, "buffers": self._gathered(role)}
         return _add(throughout, max(peaks, key=_total))
 
@@ -344,10 +344,20 @@ class _Memory:
             elements += layer.active_size * (2 if layer.experts else 1)
         if isinstance(layer.mixer, AttentionSpec):
             return elements + self._saved_by_attention(layer.mixer)
-        # DeltaNet saves q, k and v before and after the convolution, its output, and that with its gate. In fp32 it
-        # saves the convolution's sum, and on the portable path also each term of that, and each step after it.
-        in_fp32 = layer.mixer.qkv_size * (1 if self._compiled else layer.mixer.conv_size + 3) * 4 // self._itemsize
-        return elements + 2 * layer.mixer.qkv_size + 3 * layer.mixer.value_size + in_fp32
+        return elements + self._saved_by_deltanet(layer.mixer)
+
+    def _saved_by_deltanet(self, mixer: DeltaNetSpec) -> int:
+        """Count q, k and v at four stages, the output, its gate, and the two together."""
+        setup, per_fp32 = self._setup, 4 // self._itemsize
+        elements = 4 * mixer.qkv_size + 3 * mixer.value_size
+        if not self._compiled:  # the portable path also saves each term of the convolution, and q and k, in fp32
+            return elements + (mixer.conv_size + 2) * mixer.qkv_size * per_fp32
+        if not setup.machine.has_fla:
+            return elements
+        # fla saves a matrix for each chunk, and a state for each group, whose sequences count as a chunk or more.
+        least_group_tokens = DELTANET_CHUNK * (setup.config.rollout.group_size if setup.samples else 1)
+        states = math.prod(mixer.state_shape) * per_fp32 // least_group_tokens
+        return elements + DELTANET_CHUNK * mixer.num_value_heads + states
 
     def _saved_by_attention(self, attention: AttentionSpec) -> int:
         setup = self._setup

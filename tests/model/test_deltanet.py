@@ -15,7 +15,7 @@ import minirl
 from minirl.engine.packing import pack
 from minirl.engine.sharded import forward
 from minirl.episode import Episode, Episodes
-from minirl.model import delta_rule
+from minirl.model import delta_rule, fla_scan
 from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
 from minirl.model.mixing import for_training
@@ -25,6 +25,7 @@ from minirl.planner.footprint import footprint
 from minirl.planner.plan import Machine, Setup
 from minirl.sampler.kv_cache import KVCache
 from minirl.sampler.scheduler import Capacity, Scheduler
+from minirl.utils.private_torch import avoid_recompiling
 from tests import tiny
 from tests.model.test_attention import GROUPS, make_episodes
 from tests.sampler import test_scheduler as sampling
@@ -177,7 +178,7 @@ def test_a_prompt_of_one_token_does_not_inherit_its_seats_state(folder, device):
     assert sampling.error_against_transformers(folder, episodes) < sampling.TOLERANCE[device.type]
 
 
-@pytest.mark.parametrize(("batch", "cache_tokens"), [(8, 3000), (4, 3000), (8, 500)], ids=["roomy", "seats", "slots"])
+@pytest.mark.parametrize(("batch", "cache_tokens"), [(8, 3000), (2, 3000), (8, 500)], ids=["roomy", "seats", "slots"])
 def test_a_state_stays_between_turns_though_its_row_decodes_on(folder, device, monkeypatch, batch, cache_tokens):
     prefills, end_ids = sampling.spy_on(monkeypatch, "prefill"), range(8, 24)
     sampler = sampling.make_sampler(folder, device, Capacity(batch, cache_tokens, 50), end_ids, limit=130)
@@ -239,17 +240,36 @@ def test_a_run_that_has_flas_kernels_plans_fewer_activations(folder):
     assert footprint(with_fla, portable) == footprint(setup, portable)
 
 
+def test_with_fla_a_layer_is_one_graph_for_any_pack(folder, monkeypatch):
+    def forward(q, k, v, log_decay, beta, initial_state, **_):
+        return log_decay.clone(), v.clone(), k.new_zeros(*log_decay.shape, 64), initial_state.clone()
+
+    stand_in, graphs = SimpleNamespace(chunk_gated_delta_rule_fwd=forward), []
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule.chunk_fwd", stand_in)
+    monkeypatch.setattr(delta_rule, "uses_flash", lambda _: True)
+    monkeypatch.setattr(delta_rule, "slow_scan_warnings", list)
+    torch.compiler.reset()
+    avoid_recompiling()
+    layer = tiny.load(folder, CPU).model.layers[0]
+    compiled = torch.compile(layer, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+    for groups in [(5, [70, 2]), (9, [4])], [(3, [8])], AROUND_THE_EDGES:
+        x = torch.ones(sum(prefix + sum(suffixes) for prefix, suffixes in groups), len(layer.input_layernorm.weight))
+        compiled(x, None, PackedRecurrence(groups, layer.self_attn.conv1d.weight.shape[-1], CPU))
+    assert len(graphs) == 1
+
+
 @pytest.mark.parametrize(
-    ("has_fla", "triton", "generation", "advice"),
+    ("fla", "triton", "generation", "advice"),
     [
-        (False, "3.7.1", 9, "pip install fla-core"),
-        (True, "3.6.0+git1", 9, "pip install 'triton>=3.7.1'"),
-        (True, "3.7.1", 9, None),
-        (True, "3.6.0", 8, None),
+        (None, "3.7.1", 9, "pip install fla-core==0.6.2"),
+        ("0.7.0", "3.7.1", 9, "pip install fla-core==0.6.2"),
+        ("0.6.2", "3.6.0+git1", 9, "pip install 'triton>=3.7.1'"),
+        ("0.6.2", "3.7.1", 9, None),
+        ("0.6.2", "3.6.0", 8, None),
     ],
 )
-def test_the_start_says_what_flas_kernels_lack(monkeypatch, has_fla, triton, generation, advice):
-    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__spec__="found") if has_fla else None)
+def test_the_start_says_what_flas_kernels_lack(monkeypatch, fla, triton, generation, advice):
+    monkeypatch.setitem(sys.modules, "fla", fla and SimpleNamespace(__spec__="found", __version__=fla))
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (generation, 0))
-    assert [advice in warning for warning in delta_rule.slow_scan_warnings()] == [True] * bool(advice)
+    assert [advice in warning for warning in fla_scan.slow_scan_warnings()] == [True] * bool(advice)
