@@ -505,7 +505,7 @@ class SystemConfig:
     gather: Auto | Gather = "auto"
     """Gather each layer's weights once for an update, or (block) around each use to save memory."""
     reduce: Auto | Reduce = "auto"
-    """Reduce gradients once for an update, or after each micro-batch to save memory."""
+    """Reduce gradients once for an update, or after each micro-batch to save memory. One rank alone does neither."""
     micro_batch_tokens: Auto | int = setting("auto", at_least=1)
     """The most tokens in one backward pass. A pass with no gradient takes up to three times as many."""
     activation_checkpointing: Literal["auto", "all"] | int = "auto"

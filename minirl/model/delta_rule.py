@@ -42,12 +42,12 @@ class Scan:
         self._chunks = kind(np.array(lengths), self._origins) if any(lengths) else None
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor
+        self, states: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return each token's output, and each sequence's last state."""
         if self._chunks is None:
             return v, states[self._origins]
-        return self._chunks.run(q, k, v, log_decay, beta, states)
+        return self._chunks.run(states, q, k, v, log_decay, beta)
 
 
 class _Chunks:
@@ -65,7 +65,7 @@ class _Chunks:
         self._origins, self._ranks = origins[to_device(order, device)], to_device(np.argsort(order), device)
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor
+        self, states: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
     ) -> tuple[Tensor, Tensor]:
         q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1) for x in (q, k))
         inputs = (F.pad(x, (0, 0, 0, 0, 0, 1)) for x in (q, k, v, log_decay[..., None], beta[..., None]))

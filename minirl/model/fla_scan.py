@@ -39,7 +39,7 @@ class FlaScan:
         self._chunks = to_device(np.ravel(chunks), origins.device)  # if fla listed them, it would wait for the GPU
 
     def run(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor
+        self, states: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
     ) -> tuple[Tensor, Tensor]:
         inputs = (x.contiguous()[None] for x in (q, k, v, log_decay, beta))
         output, last_states, _, _ = _forward(*inputs, states, self._origins, self._cu_seqlens, self._chunks)

@@ -75,8 +75,8 @@ class PackedRecurrence:
         parts = [_Permutation.apply(x, self._order, self._places).split(sizes) for x in inputs]
         of_prefixes, of_suffixes = zip(*parts, strict=True)
         nothing = log_decay.new_zeros(1, v.shape[1], k.shape[2], v.shape[2])
-        in_prefixes, states = self._prefixes.run(*of_prefixes, nothing)
-        in_suffixes, _ = self._suffixes.run(*of_suffixes, states)
+        in_prefixes, states = self._prefixes.run(nothing, *of_prefixes)
+        in_suffixes, _ = self._suffixes.run(states, *of_suffixes)
         return _Permutation.apply(torch.cat([in_prefixes, in_suffixes]), self._places, self._order)
 
     @torch.compiler.disable
@@ -144,7 +144,7 @@ class PrefillRecurrence:
 
     @torch.compiler.disable
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        output, states = self.runs.scan.run(q, k, v, log_decay, beta, self.states)
+        output, states = self.runs.scan.run(self.states, q, k, v, log_decay, beta)
         self.states[self.runs.all_seats] = states[self.runs.owners]
         return output
 

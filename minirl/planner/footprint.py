@@ -350,6 +350,7 @@ class _Memory:
         """Count q, k and v at four stages, the output, its gate, and the two together."""
         setup, per_fp32 = self._setup, 4 // self._itemsize
         elements = 4 * mixer.qkv_size + 3 * mixer.value_size
+        elements += mixer.conv_size**2 * mixer.qkv_size // DELTANET_CHUNK  # what each sequence's first tokens read
         if not self._compiled:  # the portable path also saves each term of the convolution, and q and k, in fp32
             return elements + (mixer.conv_size + 2) * mixer.qkv_size * per_fp32
         if not setup.machine.has_fla:
