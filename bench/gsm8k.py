@@ -5,9 +5,9 @@
 
 The files are GSM8K's, with `question` and `answer`. The two runs share the GPU. Judging is greedy, with the recipe's
 prompt, and does not use minirl's reward. `boxed` is the share whose last box holds the right number. `any_format` also
-takes the last number of a text with no box, so a gain in `boxed` alone is only format. The script prints JSON lines,
-and draws `gsm8k.png`. It exits with 1 if bf16 gains under 5 points in any format or trains for over eight minutes, or
-if fp16 ends more than two standard errors above it.
+takes the last number of a text with no box, and `lenient` any number in its last line. A gain that those lack is only
+format. The script prints JSON lines, and draws `gsm8k.png`. It exits with 1 if bf16 gains under 5 points in any format
+or trains for over eight minutes, or if fp16 ends more than two standard errors above it.
 """
 
 import argparse
@@ -52,18 +52,18 @@ def train(dtype: str, flags: list[str], output: Path) -> int:
     return run.returncode
 
 
-def last_number(text: str) -> float | None:
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", re.sub(r"(?<=\d)(,|\{,\})(?=\d{3})", "", text))
-    return float(numbers[-1]) if numbers else None
+def numbers_in(text: str) -> list[float]:
+    return list(map(float, re.findall(r"-?\d+(?:\.\d+)?", re.sub(r"(?<=\d)(,|\{,\})(?=\d{3})", "", text))))
 
 
 def mark(texts: list[str], answers: list[str]) -> Marks:
-    marks: Marks = {"boxed": [], "any_format": []}
+    marks: Marks = {"boxed": [], "any_format": [], "lenient": []}
     for text, answer in zip(texts, answers, strict=True):
-        boxes = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text)
-        is_right = last_number(boxes[-1] if boxes else text) == last_number(answer)
+        boxes, key = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text), numbers_in(answer)[-1]
+        is_right = numbers_in(boxes[-1] if boxes else text)[-1:] == [key]
         marks["boxed"].append(is_right and bool(boxes))
         marks["any_format"].append(is_right)
+        marks["lenient"].append(is_right or (not boxes and key in numbers_in(text.strip().rpartition("\n")[2])))
     return marks
 
 

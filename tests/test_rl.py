@@ -192,3 +192,9 @@ def test_a_steps_tokens_are_freed_before_the_next_steps_arrive(train, monkeypatc
     monkeypatch.setattr(Ranks, "exchange", noting)
     train("--data.eval")
     assert still_held == [0, 0, 0]
+
+
+def test_on_one_rank_a_gradient_that_goes_astray_is_an_error(train, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "register_post_accumulate_grad_hook", lambda *_: None)
+    with pytest.raises(AssertionError, match="No gradient reached"):
+        train("--run.steps", 1, "--data.eval")

@@ -13,25 +13,36 @@ from torch.distributed.tensor import DTensor
 from minirl.utils.private_torch import local
 
 
-def accumulate_directly(model: nn.Module, units: list[nn.Module], masters: Mapping[str, nn.Parameter]) -> None:
-    """Give each gathered weight a hook that takes its gradient away, before FSDP2 looks for it.
+class DirectGradients:
+    """This gives each gathered weight a hook that takes its gradient away, before FSDP2 looks for it.
 
     FSDP2 makes those weights in a unit's first gather, and keeps them from then on.
     """
-    prefixes, waiting = {module: name for name, module in model.named_modules()}, dict(masters)
 
-    def install(unit: nn.Module, _: object) -> None:
+    def __init__(self, model: nn.Module, units: list[nn.Module], masters: Mapping[str, nn.Parameter]) -> None:
+        self._masters, self._unhooked = masters, set(masters)
+        self._prefixes = {module: name for name, module in model.named_modules()}
+        self._first_forward = {unit: unit.register_forward_pre_hook(self._hook_weights) for unit in units}
+        self._moved: set[str] = set()
+
+    def finish_pass(self) -> None:
+        """Under a torch that made the weights anew, they would have no hooks, and nothing would be learned."""
+        missing, self._moved = self._masters.keys() - self._moved, set()
+        assert not missing, f"No gradient reached {min(missing)}, with torch {torch.__version__}."
+
+    def _hook_weights(self, unit: nn.Module, _: object) -> None:
         if not torch.is_grad_enabled():  # a reference may be running here, with adapters of its own
             return
-        for name, weight in unit.named_parameters(prefix=prefixes[unit]):
-            if name in waiting and not isinstance(weight, DTensor):
-                weight.register_post_accumulate_grad_hook(functools.partial(_move_gradient, waiting.pop(name)))
-        handles[unit].remove()
+        for name, weight in unit.named_parameters(prefix=self._prefixes[unit]):
+            # The root also lists its layers, which may still be sharded.
+            if name in self._unhooked and not isinstance(weight, DTensor):
+                weight.register_post_accumulate_grad_hook(functools.partial(self._move_gradient, name))
+                self._unhooked.remove(name)
+        self._first_forward[unit].remove()
 
-    handles = {unit: unit.register_forward_pre_hook(install) for unit in units}
-
-
-def _move_gradient(master: Tensor, weight: Tensor) -> None:
-    assert master.grad is not None and weight.grad is not None
-    local(master.grad).add_(weight.grad)
-    weight.grad = None
+    def _move_gradient(self, name: str, weight: Tensor) -> None:
+        total = self._masters[name].grad
+        assert total is not None and weight.grad is not None
+        local(total).add_(weight.grad)
+        weight.grad = None
+        self._moved.add(name)

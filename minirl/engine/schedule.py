@@ -56,4 +56,5 @@ class Schedule:
     @property
     def first_to_need_gradients(self) -> int:
         """The number of the first micro-batch that adds to the master weights' gradients, in a pass that learns."""
-        return self.reduce_after.index(True) if any(self.reduce_after) else 0
+        is_alone = not any(self.reduce_after)
+        return 0 if is_alone else self.reduce_after.index(True)

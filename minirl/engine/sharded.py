@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from minirl.algorithms import UPDATE_PHASES, Role
-from minirl.engine.one_rank import accumulate_directly
+from minirl.engine.one_rank import DirectGradients
 from minirl.engine.packing import balance, pack, with_routes
 from minirl.engine.ranks import Ranks
 from minirl.engine.rounded_gather import gather_rounded, shard_of
@@ -75,8 +75,9 @@ class ShardedModel:
         self.module.to_empty(device=ranks.device)
         self._shards = dict(self.module.named_parameters())  # while it is gathered, the module lists whole weights
         set_parameters(self.module, self.whole_base)
+        self._direct_gradients = None
         if ranks.world_size == 1:
-            accumulate_directly(self.module, [self.module, *layers], self.trainable_parameters())
+            self._direct_gradients = DirectGradients(self.module, [self.module, *layers], self.trainable_parameters())
         self._on_host: list[Tensor] = []
         self._rounders: list[ShardRounder] = []
         if config.dtype != torch.float32:
@@ -137,6 +138,8 @@ class ShardedModel:
                 batch = pack(sequences, shares[number], self.ranks.device)
                 yield with_routes(batch, cast(Episodes, sequences), replays) if replays else batch
                 running.tick(batch.tokens)
+        if learns and self._direct_gradients:
+            self._direct_gradients.finish_pass()
         for unit in self._units:
             unit.reshard()  # or the optimizer would see no gradients, and the next pass stale weights
         self._offload()

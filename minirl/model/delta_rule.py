@@ -35,7 +35,7 @@ class Scan:
     """The rule for sequences of these lengths that lie end to end. An empty one leaves its state as it is."""
 
     def __init__(self, lengths: Sequence[int], origins: Sequence[int], device: torch.device) -> None:
-        """Each sequence starts from the state that has the number of its origin."""
+        """Sequence i starts from `states[origins[i]]`, of the states that `run` is given."""
         self.uses_fla = uses_flash(device) and not slow_scan_warnings()
         self._origins = to_device(np.array(origins), device)
         kind = FlaScan if self.uses_fla else _Chunks

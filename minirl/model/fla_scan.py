@@ -31,6 +31,8 @@ def slow_scan_warnings() -> list[str]:
 
 
 class FlaScan:
+    """This is `delta_rule.Scan` on the fast path."""
+
     def __init__(self, lengths: np.ndarray, origins: Tensor) -> None:
         counts = -(-lengths // CHUNK)
         chunks = [(sequence, chunk) for sequence, count in enumerate(counts) for chunk in range(count)]
@@ -70,7 +72,7 @@ def _forward(
 
 @torch.library.custom_op("minirl::fla_backward", mutates_args=())
 def _backward(saved: list[Tensor], output_grad: Tensor, last_states_grad: Tensor) -> list[Tensor]:
-    """Return the gradients of q, k, v, the log decay, beta and the states."""
+    """Return the gradients of q, k, v, the log decay, beta and the states, whose likes are the first six `saved`."""
     from fla.ops.gated_delta_rule.chunk_bwd import chunk_gated_delta_rule_bwd
 
     q, k, v, decay, beta, states, origins, cu_seqlens, chunks, inverse = saved

@@ -1,8 +1,8 @@
 """The output head under `head_logits = "keep"`. `head.py` is its plain twin, which computes the logits twice.
 
 The loss's gradient by a token's logits is that of log p[target], times one number that only the loss knows. So the
-forward pass keeps the former, in the weights' dtype, and the backward pass puts that number on the narrow side of each
-product. That saves one of the head's four products.
+forward pass keeps the former, in the weights' dtype, as G [N, V]. With those numbers as c [N, 1], the backward pass
+takes c (G W) and G^T (c hidden), and never scales G itself. That saves one of the head's four products.
 """
 
 from typing import Any

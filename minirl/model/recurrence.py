@@ -45,6 +45,7 @@ class PackedRecurrence:
                 windows.append(_windows(tail, suffixes[-1][:tail_size])[0])
                 owners.append(number)
                 start += length
+        # [:, conv_size]: for each sequence's first few tokens, those that it reads, itself last. Below 0 are zeros.
         self._first_windows = to_device(np.concatenate(windows), device)
         order = np.concatenate([*prefixes, *suffixes])
         self._order, self._places = to_device(order, device), to_device(np.argsort(order), device)
@@ -66,7 +67,7 @@ class PackedRecurrence:
         return whole.index_copy(0, windows[:, -1], firsts)
 
     def delta_rule(self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
-        return (self._scan if self._suffixes.uses_fla else self._scan_twice)(q, k, v, log_decay, beta)
+        return (self._scan if self._suffixes.uses_fla else self._recomputed_scan)(q, k, v, log_decay, beta)
 
     def _scan(self, *inputs: Tensor) -> Tensor:
         """Take all the prefixes, and then all the suffixes."""
@@ -80,7 +81,7 @@ class PackedRecurrence:
         return _Permutation.apply(torch.cat([in_prefixes, in_suffixes]), self._places, self._order)
 
     @torch.compiler.disable
-    def _scan_twice(self, *inputs: Tensor) -> Tensor:
+    def _recomputed_scan(self, *inputs: Tensor) -> Tensor:
         """The plain scan would keep a state for each chunk, so it keeps nothing and runs again in the backward pass."""
         return checkpoint(self._scan, *inputs, use_reentrant=False, preserve_rng_state=False)
 

@@ -89,7 +89,7 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = norm(layer, layer.hidden_size)
         self.mlp = OneMatrixMLP(layer) if layer.fused_mlp else MLP(layer)
         self.residual_multiplier = layer.residual_multiplier
-        self.mlp_multiplier = 1.0 if layer.fused_mlp else layer.residual_multiplier
+        self.mlp_multiplier = 1.0 if layer.fused_mlp else layer.residual_multiplier  # that MLP applies it itself
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         x = x + times(self.self_attn(self.input_layernorm(x), rotation, attention), self.residual_multiplier)

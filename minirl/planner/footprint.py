@@ -347,7 +347,7 @@ class _Memory:
         return elements + self._saved_by_deltanet(layer.mixer)
 
     def _saved_by_deltanet(self, mixer: DeltaNetSpec) -> int:
-        """Count q, k and v at four stages, the output, its gate, and the two together."""
+        """Count q, k, v as projected, convolved, activated and normed, the output, its gate and their product."""
         setup, per_fp32 = self._setup, 4 // self._itemsize
         elements = 4 * mixer.qkv_size + 3 * mixer.value_size
         elements += mixer.conv_size**2 * mixer.qkv_size // DELTANET_CHUNK  # what each sequence's first tokens read

@@ -11,7 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-FP16_HINT = " The model's activations may also be too large for fp16. If so, give --system.dtype bfloat16."
+FP16_HINT = (
+    " The model's activations may also be too large for fp16."
+    " If so, give --system.dtype bfloat16, or float32 on a GPU from before the A100."
+)
 
 
 class UserError(Exception):

@@ -323,12 +323,13 @@ def test_a_run_whose_checkpoints_disk_is_gone_starts_again_without_its_metrics(r
     assert Path("runs/tiny/model").exists()
 
 
-def test_bf16_takes_activations_that_are_too_large_for_fp16(run, refusal, folder):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_other_dtypes_take_activations_that_are_too_large_for_fp16(run, refusal, folder, dtype):
     weights = load_file(shutil.copytree(folder, "large") + "/model.safetensors")
     for name in ("gate", "up"):
         weights[f"model.layers.0.mlp.{name}_proj.weight"] *= 1000
     save_file(weights, "large/model.safetensors")
     line = f"{WITHOUT_WORKERS} --model.path large --run.steps 1 --system.dtype"
-    assert "too large for fp16. If so, give --system.dtype bfloat16" in refusal(f"{line} float16")
-    run(f"{line} bfloat16")
+    assert "too large for fp16. If so, give --system.dtype bfloat16, or float32" in refusal(f"{line} float16")
+    run(f"{line} {dtype}")
     assert tiny.Run(Path("runs/tiny")).steps[0]["skipped_updates"] == 0

@@ -29,13 +29,16 @@ def test_decoding_in_stages_equals_decoding_at_once(load_script, folder, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("text", "boxed", "any_format"),
+    ("text", "right_as"),
     [
-        (r"7, so \boxed{\$1{,}200.00} for 3 days", True, True),
-        ("So it is 1,200.", False, True),
-        (r"\boxed{1200} or rather \boxed{12}, not 1200", False, False),
-        ("No idea", False, False),
+        (r"7, so \boxed{\$1{,}200.00} for 3 days", "boxed any_format lenient"),
+        ("So it is 1,200.", "any_format lenient"),
+        ("7\nSo it is 1,200 in 3 days.\n", "lenient"),
+        ("1200\nSo it is 12.", ""),
+        (r"\boxed{1200} or rather \boxed{12}, not 1200", ""),
+        ("No idea", ""),
     ],
 )
-def test_format_is_told_from_arithmetic(load_script, text, boxed, any_format):
-    assert load_script("gsm8k").mark([text], ["2 * 600\n#### 1,200"]) == {"boxed": [boxed], "any_format": [any_format]}
+def test_format_is_told_from_arithmetic(load_script, text, right_as):
+    marks = load_script("gsm8k").mark([text], ["2 * 600\n#### 1,200"])
+    assert [kind for kind, [is_right] in marks.items() if is_right] == right_as.split()

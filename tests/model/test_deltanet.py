@@ -240,7 +240,7 @@ def test_a_run_that_has_flas_kernels_plans_fewer_activations(folder):
     assert footprint(with_fla, portable) == footprint(setup, portable)
 
 
-def test_with_fla_a_layer_is_one_graph_for_any_pack(folder, monkeypatch):
+def test_with_fla_a_layer_is_one_graph_for_any_number_of_sequences(folder, monkeypatch):
     def forward(q, k, v, log_decay, beta, initial_state, **_):
         return log_decay.clone(), v.clone(), k.new_zeros(*log_decay.shape, 64), initial_state.clone()
 
