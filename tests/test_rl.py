@@ -198,3 +198,13 @@ def test_on_one_rank_a_gradient_that_goes_astray_is_an_error(train, monkeypatch)
     monkeypatch.setattr(torch.Tensor, "register_post_accumulate_grad_hook", lambda *_: None)
     with pytest.raises(AssertionError, match="No gradient reached"):
         train("--run.steps", 1, "--data.eval")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_run_that_has_ended_leaves_no_weights_in_memory(train, dtype):
+    counts = []
+    for name in "ab":
+        train("--run.steps", 1, "--data.eval", "--system.dtype", dtype, name=name)
+        gc.collect()
+        counts.append(sum(type(thing) is torch.nn.Parameter for thing in gc.get_objects()))
+    assert counts[1] <= counts[0]

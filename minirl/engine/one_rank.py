@@ -27,7 +27,8 @@ class DirectGradients:
 
     def finish_pass(self) -> None:
         """Under a torch that made the weights anew, they would have no hooks, and nothing would be learned."""
-        missing, self._moved = self._masters.keys() - self._moved, set()
+        missing = self._masters.keys() - self._moved
+        self._moved.clear()
         assert not missing, f"No gradient reached {min(missing)}, with torch {torch.__version__}."
 
     def _hook_weights(self, unit: nn.Module, _: object) -> None:
@@ -36,13 +37,15 @@ class DirectGradients:
         for name, weight in unit.named_parameters(prefix=self._prefixes[unit]):
             # The root also lists its layers, which may still be sharded.
             if name in self._unhooked and not isinstance(weight, DTensor):
-                weight.register_post_accumulate_grad_hook(functools.partial(self._move_gradient, name))
+                hook = functools.partial(_move_gradient, self._masters[name], name, self._moved)
+                weight.register_post_accumulate_grad_hook(hook)
                 self._unhooked.remove(name)
         self._first_forward[unit].remove()
 
-    def _move_gradient(self, name: str, weight: Tensor) -> None:
-        total = self._masters[name].grad
-        assert total is not None and weight.grad is not None
-        local(total).add_(weight.grad)
-        weight.grad = None
-        self._moved.add(name)
+
+def _move_gradient(master: Tensor, name: str, moved: set[str], weight: Tensor) -> None:
+    """As a method, this would keep the model in memory for good: Python collects no cycle through such a hook."""
+    assert master.grad is not None and weight.grad is not None
+    local(master.grad).add_(weight.grad)
+    weight.grad = None
+    moved.add(name)
