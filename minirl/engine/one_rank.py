@@ -26,7 +26,7 @@ class DirectGradients:
         self._moved: set[str] = set()
 
     def finish_pass(self) -> None:
-        """Under a torch that made the weights anew, they would have no hooks, and nothing would be learned."""
+        """Check that every weight got a gradient. If a later FSDP2 replaced the weights, their hooks would be lost."""
         missing = self._masters.keys() - self._moved
         self._moved.clear()
         assert not missing, f"No gradient reached {min(missing)}, with torch {torch.__version__}."

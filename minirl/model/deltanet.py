@@ -34,7 +34,7 @@ class GatedDeltaNet(nn.Module):
     def attend(self, qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, rotation: None, recurrence: Recurrence) -> Tensor:
         """Return [T, H * d] for the four projections. The state is all that it knows of positions."""
         q, k, v = self._heads(F.silu(recurrence.convolve(qkv, self.conv1d.weight[:, 0])))
-        q, k = _with_length(q, q.shape[-1] ** -0.5), _with_length(k, 1.0)
+        q, k = _l2_normalise(q, q.shape[-1] ** -0.5), _l2_normalise(k, 1.0)
         log_decay = -self.A_log.float().exp() * F.softplus(a.float() + self.dt_bias)
         output = recurrence.delta_rule(q, k, v, log_decay, b.float().sigmoid())
         return (self.norm(output) * F.silu(self._value_heads(z))).flatten(1)
@@ -52,6 +52,7 @@ class GatedDeltaNet(nn.Module):
         return x.unflatten(-1, (len(self.A_log), len(self.norm.weight)))
 
 
-def _with_length(x: Tensor, length: float) -> Tensor:
+def _l2_normalise(x: Tensor, scale: float) -> Tensor:
+    """Return scale * x / |x| for each head, computed in fp32."""
     wide = x.float()
-    return (wide * (length * torch.rsqrt(wide.square().sum(dim=-1, keepdim=True) + 1e-6))).to(x.dtype)
+    return (wide * (scale * torch.rsqrt(wide.square().sum(dim=-1, keepdim=True) + 1e-6))).to(x.dtype)

@@ -5,7 +5,8 @@ long to launch an update as the GPU takes to run it. So its two passes are opera
 public interface, and so only one release will do.
 """
 
-import importlib.util
+import functools
+import importlib.metadata
 import re
 from typing import Any
 
@@ -22,12 +23,18 @@ RELEASE = "0.6.2"  # as in pyproject.toml
 def slow_scan_warnings() -> list[str]:
     """Return why the fast path cannot use fla's kernels on this GPU, or nothing if it can."""
     slower = "DeltaNet runs in compiled PyTorch, which is slower"
-    if not importlib.util.find_spec("fla") or importlib.import_module("fla").__version__ != RELEASE:
+    if _installed_release() != RELEASE:
         return [f"{slower}. For its kernels: pip install fla-core=={RELEASE}"]
     triton = tuple(map(int, re.findall(r"\d+", importlib.import_module("triton").__version__)))
     if torch.cuda.get_device_capability()[0] == 9 and triton < (3, 7, 1):
         return [f"{slower}, since fla's gradients are wrong on this GPU with this Triton: pip install 'triton>=3.7.1'."]
     return []
+
+
+@functools.cache
+def _installed_release() -> str | None:
+    """Return fla's version without importing it, since every run on a GPU asks, whatever its model."""
+    return next((package.version for package in importlib.metadata.distributions(name="fla-core")), None)
 
 
 class FlaScan:
@@ -72,7 +79,7 @@ def _forward(
 
 @torch.library.custom_op("minirl::fla_backward", mutates_args=())
 def _backward(saved: list[Tensor], output_grad: Tensor, last_states_grad: Tensor) -> list[Tensor]:
-    """Return the gradients of q, k, v, the log decay, beta and the states, whose likes are the first six `saved`."""
+    """Return the gradients of q, k, v, log_decay, beta and states, shaped as the first six tensors in `saved`."""
     from fla.ops.gated_delta_rule.chunk_bwd import chunk_gated_delta_rule_bwd
 
     q, k, v, decay, beta, states, origins, cu_seqlens, chunks, inverse = saved

@@ -98,7 +98,7 @@ class Machine:
     has_bf16: bool = True
     has_flash: bool = True
     has_fla: bool = False
-    """Whether DeltaNet can use fla's kernels, which take less memory."""
+    """Whether DeltaNet can use fla's kernels, whose memory differs from the plain scan's."""
     gpus_per_node: int = 8
 
     @classmethod

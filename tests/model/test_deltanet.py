@@ -268,8 +268,12 @@ def test_with_fla_a_layer_is_one_graph_for_any_number_of_sequences(folder, monke
         ("0.6.2", "3.6.0", 8, None),
     ],
 )
-def test_the_start_says_what_flas_kernels_lack(monkeypatch, fla, triton, generation, advice):
-    monkeypatch.setitem(sys.modules, "fla", fla and SimpleNamespace(__spec__="found", __version__=fla))
+def test_the_start_says_what_flas_kernels_lack(monkeypatch, tmp_path, fla, triton, generation, advice):
+    if fla:
+        (tmp_path / f"fla_core-{fla}.dist-info").mkdir()
+        (tmp_path / f"fla_core-{fla}.dist-info" / "METADATA").write_text(f"Name: fla-core\nVersion: {fla}\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])  # with no fla that could be imported
+    monkeypatch.setattr(fla_scan, "_installed_release", fla_scan._installed_release.__wrapped__)
     monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=triton))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (generation, 0))
     assert [advice in warning for warning in fla_scan.slow_scan_warnings()] == [True] * bool(advice)
