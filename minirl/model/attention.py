@@ -113,15 +113,15 @@ class DecodeAttention:
     values: Tensor
     spans: Tensor
     """[B, 4]: the start and the length of the shared prefix, and then of the sequence's suffix so far."""
-    key_slots: tuple[Tensor, Tensor] | None
-    """On the portable path, what `key_slots` gives for the spans. None on the fast path, whose kernel reads them."""
+    reads: Tensor | tuple[Tensor, Tensor]
+    """Which keys to read, as `plan_reads` gives it for the spans."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         new_slots = self.spans[:, 2] + self.spans[:, 3]
         self.keys[new_slots], self.values[new_slots] = k, v
-        if self.key_slots is None:
-            return _flash_decode(q, self.keys, self.values, self.spans, window)
-        slots, mask = self.key_slots
+        if isinstance(self.reads, Tensor):
+            return _flash_decode(q, self.keys, self.values, self.reads, window)
+        slots, mask = self.reads
         if window:
             newest = self.spans[:, 1] + self.spans[:, 3]
             mask = mask & (torch.arange(mask.shape[1], device=mask.device) > newest[:, None] - window)
@@ -130,11 +130,17 @@ class DecodeAttention:
         return F.scaled_dot_product_attention(queries, keys, values, mask[:, None, None]).flatten(1, 2)
 
 
-def key_slots(spans: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the slots of each sequence's keys, padded to the longest, and which of them are not padding.
+def plan_reads(spans: Tensor, kv_heads: int) -> Tensor | tuple[Tensor, Tensor]:
+    """Return the work of the fast path's programs, or else `key_slots`. A decode step does this once for all layers."""
+    if not uses_flash(spans.device):
+        return key_slots(spans)
+    from minirl.model.decode_kernel import cut_into_parts  # Triton comes only with torch's CUDA builds
 
-    This waits for the GPU, so a decode step does it once, and not in every layer.
-    """
+    return cut_into_parts(spans.contiguous(), kv_heads)
+
+
+def key_slots(spans: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the slots of each sequence's keys, padded to the longest, and which of them are not padding."""
     prefix_start, prefix_length, start, length = spans.split(1, dim=1)
     newest = prefix_length + length
     columns = torch.arange(int(newest.max()) + 1, device=spans.device)
@@ -143,11 +149,11 @@ def key_slots(spans: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("minirl::flash_decode", mutates_args=())
-def _flash_decode(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, window: int) -> Tensor:
+def _flash_decode(q: Tensor, keys: Tensor, values: Tensor, programs: Tensor, window: int) -> Tensor:
     """This is an operator, so that the compiler calls it as it is."""
-    from minirl.model.decode_kernel import attend  # Triton comes only with torch's CUDA builds
+    from minirl.model.decode_kernel import attend
 
-    return attend(q.contiguous(), keys, values, spans.contiguous(), window)
+    return attend(q.contiguous(), keys, values, programs, window)
 
 
 _flash_decode.register_fake(lambda q, *_: q.new_empty(q.shape))

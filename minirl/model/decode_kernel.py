@@ -2,8 +2,9 @@
 
 A program takes one KV head of one sequence, with all the query heads that share it, so it reads each key once.
 A group's programs run side by side, and find their prompt's keys in the GPU's L2 cache.
-A few sequences would leave most of the GPU idle. Their keys are then split among more programs, and a second
-kernel joins the parts (Flash-Decoding, Dao et al., 2023).
+
+A few sequences would leave most of the GPU idle, and a long one would keep it waiting. So each is cut into parts of
+about equal length, with a program each (Flash-Decoding, Dao et al., 2023). The last of them to finish joins the parts.
 """
 
 import math
@@ -13,31 +14,42 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_MAX_SPLITS = 32
-_BLOCK_ELEMENTS = 8192  # of keys, read at a time
-_OPTIONS = {"num_warps": 4, "num_stages": 3}
+from minirl.model.split_work import is_last_to_finish
+
+_MAX_PARTS = 16  # of one sequence
+_SHORT_PART = 640  # keys. Above two programs for each multiprocessor, shorter parts cost more to join than they gain
+_BLOCK_ELEMENTS = 4096  # of keys, read at a time
+_OPTIONS = {"num_warps": 2, "num_stages": 3}
+_JOINED_AT_ONCE = tl.constexpr(8)  # parts. Each round of the join takes over 2 us
+_FIELDS = tl.constexpr(8)
 
 
-def attend(q: Tensor, keys: Tensor, values: Tensor, spans: Tensor, window: int) -> Tensor:
-    """Attend from q [B, H, d] to the contiguous keys and values [S, G, d] in spans [B, 4] and the slot after each.
+def cut_into_parts(spans: Tensor, kv_heads: int) -> Tensor:
+    """Return the fields of each program, for spans [B, 4]. One decode step's layers share them.
+
+    They are its row's span, the row, its part's number, the row's count of parts, and how many of those have finished.
+    The programs' number cannot follow the lengths in a CUDA graph, so the last ones have only zeros and do nothing.
+    """
+    rows, processors = len(spans), torch.cuda.get_device_properties(spans.device).multi_processor_count
+    aim = triton.cdiv(2 * processors, kv_heads)
+    programs = spans.new_zeros(min(2 * aim + rows, _MAX_PARTS * rows) * kv_heads * _FIELDS.value, dtype=torch.int32)
+    padded_rows = max(256, triton.next_power_of_2(rows))
+    _cut_row[(rows,)](spans, programs, aim, kv_heads, padded_rows, _SHORT_PART, _MAX_PARTS)
+    return programs
+
+
+def attend(q: Tensor, keys: Tensor, values: Tensor, programs: Tensor, window: int) -> Tensor:
+    """Attend from q [B, H, d] to the keys and values [S, G, d] in each row's span, and in the slot after it.
 
     Above 0, `window` is the most keys that are read, from the newest back.
     """
-    rows, heads, d = q.shape
-    kv_heads = keys.shape[1]
-    processors = torch.cuda.get_device_properties(q.device).multi_processor_count
-    splits = min(max(processors // (rows * kv_heads), 1), _MAX_SPLITS)
-    group = heads // kv_heads
-    padded_d = _padded(d)
-    parts = q.new_empty((rows, heads, splits, d), dtype=q.dtype if splits == 1 else torch.float32)
-    logsumexp = q.new_empty((rows, heads, splits), dtype=torch.float32)
-    sizes = kv_heads, group, _padded(group), d, padded_d, min(_BLOCK_ELEMENTS // padded_d, 128), window
-    inputs = q, keys, values, spans, math.log2(math.e) / math.sqrt(d)
-    _attend_to_part[rows * kv_heads, splits](*inputs, parts, logsumexp, *sizes, **_OPTIONS)
-    if splits == 1:
-        return parts.view_as(q)
-    output = torch.empty_like(q)
-    _join[(rows * heads,)](parts, logsumexp, output, splits, _MAX_SPLITS, d, padded_d)
+    (_, heads, d), kv_heads, count = q.shape, keys.shape[1], len(programs) // _FIELDS.value
+    group, output = heads // kv_heads, torch.empty_like(q)
+    parts, logsumexp = (q.new_empty(size, dtype=torch.float32) for size in ((count, group, d), (count, group)))
+    block = min(max(_BLOCK_ELEMENTS // _padded(d), 16), 64)
+    sizes = kv_heads, group, triton.next_power_of_2(group), d, _padded(d), block, window
+    scale = math.log2(math.e) / math.sqrt(d)
+    _attend_to_part[(count,)](q, keys, values, programs, scale, parts, logsumexp, output, *sizes, **_OPTIONS)
     return output
 
 
@@ -47,14 +59,51 @@ def _padded(size: int) -> int:
 
 
 @triton.jit
+def _cut_row(
+    spans: tl.tensor,
+    programs: tl.tensor,
+    aim: tl.tensor,
+    kv_heads: tl.constexpr,
+    padded_rows: tl.constexpr,
+    short_part: tl.constexpr,
+    max_parts: tl.constexpr,
+) -> None:
+    """All rows together get about `aim` parts, and each at least one.
+
+    That many programs keep the memory busy. It takes up to twice as many if most keys come from the L2 cache, or if
+    the lengths are so uneven that the parts are too.
+    """
+    row, rows = tl.program_id(0), tl.arange(0, padded_rows)
+    is_row = rows < tl.num_programs(0)
+    prefix_lengths = tl.load(spans + 4 * rows + 1, mask=is_row, other=0)
+    num_keys = prefix_lengths + tl.load(spans + 4 * rows + 3, mask=is_row, other=-1) + 1
+    total = tl.sum(num_keys)
+    part_size = tl.cdiv(total, aim)
+    if 2 * tl.sum(prefix_lengths) > total or tl.max(num_keys) > 2 * total // tl.num_programs(0):
+        part_size = tl.maximum(tl.cdiv(total, 2 * aim), tl.minimum(part_size, short_part))
+    counts = tl.maximum(num_keys // tl.maximum(part_size, 64), 1)
+    counts = tl.where(counts >= max_parts, max_parts, tl.minimum(counts, _JOINED_AT_ONCE))
+    first, count = tl.sum(tl.where(rows < row, counts, 0)), tl.sum(tl.where(rows == row, counts, 0))
+    part = tl.arange(0, max_parts)
+    for kv_head in range(kv_heads):
+        fields = programs + ((first + part) * kv_heads + kv_head) * _FIELDS
+        for field in tl.static_range(4):
+            tl.store(fields + field, tl.load(spans + 4 * row + field), mask=part < count)
+        tl.store(fields + 4, row, mask=part < count)
+        tl.store(fields + 5, part, mask=part < count)
+        tl.store(fields + 6, count, mask=part < count)
+
+
+@triton.jit
 def _attend_to_part(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    spans: tl.tensor,
+    programs: tl.tensor,
     scale: tl.tensor,
     parts: tl.tensor,
     logsumexp: tl.tensor,
+    output: tl.tensor,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     padded_group: tl.constexpr,
@@ -64,58 +113,78 @@ def _attend_to_part(
     window: tl.constexpr,
 ) -> None:
     """Run FlashAttention's online softmax, in base 2. A part with no keys gives zeros, with a weight of 0."""
-    row, kv_head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
-    split, splits = tl.program_id(1), tl.num_programs(1)
-    prefix_start, prefix_length = tl.load(spans + 4 * row), tl.load(spans + 4 * row + 1).to(tl.int32)
-    start, length = tl.load(spans + 4 * row + 2), tl.load(spans + 4 * row + 3).to(tl.int32)
+    program, kv_head = tl.program_id(0), tl.program_id(0) % kv_heads
+    fields = programs + program * _FIELDS
+    prefix_start, prefix_length = tl.load(fields), tl.load(fields + 1)
+    start, length = tl.load(fields + 2), tl.load(fields + 3)
+    row, part, count = tl.load(fields + 4), tl.load(fields + 5), tl.load(fields + 6)
+    if count == 0:
+        return
     num_keys, oldest = prefix_length + length + 1, 0
     if window > 0:
         oldest = tl.maximum(num_keys - window, 0)
-    part_size = tl.cdiv(num_keys - oldest, splits * block) * block
-    end = tl.minimum(oldest + (split + 1) * part_size, num_keys)
+    blocks = tl.cdiv(num_keys - oldest, block)
+    end = tl.minimum(oldest + (part + 1) * blocks // count * block, num_keys)
 
-    members, channels = tl.arange(0, padded_group), tl.arange(0, padded_d)[None, :]
-    heads = tl.program_id(0) * group + members
+    members, channels = tl.arange(0, max(16, padded_group)), tl.arange(0, padded_d)[None, :]
+    first_head, places = (row * kv_heads + kv_head) * group, members[:, None] * d + channels
     q_mask = (members < group)[:, None] & (channels < d)
-    queries = tl.load(q + heads[:, None] * d + channels, mask=q_mask, other=0.0)
-    row_max = tl.full([padded_group], -1e30, tl.float32)
-    row_sum = tl.zeros([padded_group], tl.float32)
-    acc = tl.zeros([padded_group, padded_d], tl.float32)
-    for first in range(oldest + split * part_size, end, block):
+    queries = tl.load(q + first_head * d + places, mask=q_mask, other=0.0)
+    row_max, row_sum = tl.full(members.shape, -1e30, tl.float32), tl.zeros(members.shape, tl.float32)
+    acc = tl.zeros(places.shape, tl.float32)
+    for first in range(oldest + part * blocks // count * block, end, block):
         positions = first + tl.arange(0, block)
         slots = positions + tl.where(positions < prefix_length, prefix_start, start - prefix_length)
-        offsets = (slots[:, None] * kv_heads + kv_head) * d + channels
+        offsets = (slots.to(tl.int64)[:, None] * kv_heads + kv_head) * d + channels
         mask = (positions[:, None] < end) & (channels < d)
-        scores = tl.dot(queries, tl.trans(tl.load(keys + offsets, mask=mask, other=0.0))) * scale
-        scores = tl.where(positions[None, :] < end, scores, -float("inf"))
+        k, v = tl.load(keys + offsets, mask=mask, other=0.0), tl.load(values + offsets, mask=mask, other=0.0)
+        scores = tl.where(positions[None, :] < end, tl.dot(queries, tl.trans(k)) * scale, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1))
         p = tl.exp2(scores - new_max[:, None])
         alpha = tl.exp2(row_max - new_max)
-        v = tl.load(values + offsets, mask=mask, other=0.0)
         acc = acc * alpha[:, None] + tl.dot(p.to(v.dtype), v)
         row_sum = row_sum * alpha + tl.sum(p, axis=1)
         row_max = new_max
 
     row_sum = tl.maximum(row_sum, 1e-30)
-    tl.store(parts + (heads * splits + split)[:, None] * d + channels, acc / row_sum[:, None], mask=q_mask)
-    tl.store(logsumexp + heads * splits + split, row_max + tl.log2(row_sum), mask=members < group)
+    if count == 1:
+        tl.store(output + first_head * d + places, acc / row_sum[:, None], mask=q_mask)
+    else:
+        tl.store(parts + program * group * d + places, acc / row_sum[:, None], mask=q_mask)
+        tl.store(logsumexp + program * group + members, row_max + tl.log2(row_sum), mask=members < group)
+        first_program = program - part * kv_heads
+        if is_last_to_finish(programs + first_program * _FIELDS + 7, count):
+            own_parts, own_logsumexp = parts + first_program * group * d, logsumexp + first_program * group
+            _join(own_parts, own_logsumexp, count, output + first_head * d, kv_heads, group, padded_group, d, padded_d)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def _join(
     parts: tl.tensor,
     logsumexp: tl.tensor,
+    count: tl.tensor,
     output: tl.tensor,
-    splits: tl.tensor,
-    max_splits: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    padded_group: tl.constexpr,
     d: tl.constexpr,
     padded_d: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0)
-    numbers, channels = tl.arange(0, max_splits), tl.arange(0, padded_d)
-    part_logsumexp = tl.load(logsumexp + head * splits + numbers, mask=numbers < splits, other=-float("inf"))
-    weights = tl.exp2(part_logsumexp - tl.max(part_logsumexp, axis=0))
-    mask = (numbers[:, None] < splits) & (channels[None, :] < d)
-    partials = tl.load(parts + (head * splits + numbers[:, None]) * d + channels[None, :], mask=mask, other=0.0)
-    joined = tl.sum(partials * weights[:, None], axis=0) / tl.sum(weights, axis=0)
-    tl.store(output + head * d + channels, joined, mask=channels < d)
+    """Average the parts, weighted by the softmax of their logsumexps. Several are loaded at once, to wait less."""
+    at_once: tl.constexpr = max(1, min(_JOINED_AT_ONCE, 8192 // (padded_group * padded_d)))
+    members, channels = tl.arange(0, padded_group), tl.arange(0, padded_d)[None, :]
+    row_max, row_sum = tl.full([padded_group], -1e30, tl.float32), tl.zeros([padded_group], tl.float32)
+    acc = tl.zeros([padded_group, padded_d], tl.float32)
+    for first in range(0, count, at_once):
+        numbers = first + tl.arange(0, at_once)[:, None]
+        heads, mask = numbers * kv_heads * group + members[None, :], (numbers < count) & (members[None, :] < group)
+        scores = tl.load(logsumexp + heads, mask=mask, other=-1e30, cache_modifier=".cg")
+        places, is_place = heads[:, :, None] * d + channels[None], mask[:, :, None] & (channels[None] < d)
+        outputs = tl.load(parts + places, mask=is_place, other=0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(scores, axis=0))
+        p, alpha = tl.exp2(scores - new_max[None, :]), tl.exp2(row_max - new_max)
+        acc = acc * alpha[:, None] + tl.sum(outputs * p[:, :, None], axis=0)
+        row_sum = row_sum * alpha + tl.sum(p, axis=0)
+        row_max = new_max
+    is_output = (members[:, None] < group) & (channels < d)
+    tl.store(output + members[:, None] * d + channels, acc / row_sum[:, None], mask=is_output)

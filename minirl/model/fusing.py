@@ -40,7 +40,7 @@ class _LayerWithFusedMixer(nn.Module):
         self.mlp: Any = layer.mlp
         self._multiplier = 1.0 if isinstance(layer, PostNormLayer) else layer.residual_multiplier
         self._int8 = int8
-        self._mixer_in, self._mixer_out = self._fused(self.self_attn)
+        self.mixer_in, self.mixer_out = self._fused(self.self_attn)
 
     def _fused(self, module: nn.Module) -> "tuple[_Projection, _Projection]":
         """Return a module's projections of its input as one, and that of its output, which it has to define last."""
@@ -51,21 +51,25 @@ class _LayerWithFusedMixer(nn.Module):
         device = self.post_attention_layernorm.weight.device
         return _Projection(linears, Int8Matrix(linears, device) if self._int8 else Matrix(linears))
 
+    def mix(self, projected: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
+        """Run the token mixer from the output of `mixer_in` to the input of `mixer_out`."""
+        return self.self_attn.attend(*self.mixer_in.split(projected), rotation, attention)
+
     def _add_attention(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        projections = self._mixer_in(self.input_layernorm(x))
-        return self._mixer_out.add_to(x, self.self_attn.attend(*projections, rotation, attention), self._multiplier)
+        mixed = self.mix(self.mixer_in.project(self.input_layernorm(x)), rotation, attention)
+        return self.mixer_out.add_to(x, mixed, self._multiplier)
 
 
 class FusedLayer(_LayerWithFusedMixer):
     def __init__(self, layer: DecoderLayer | PostNormLayer, int8: bool) -> None:
         super().__init__(layer, int8)
-        self._gate_up_proj, self._down_proj = self._fused(self.mlp)
+        self.gate_up, self.down = self._fused(self.mlp)
         self._mlp_multiplier = 1.0 if isinstance(layer, PostNormLayer) else layer.mlp_multiplier
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
         x = self._add_attention(x, rotation, attention)
-        gate_up = self._gate_up_proj(self.post_attention_layernorm(x))
-        return self._down_proj.add_to(x, self.mlp.activate(*gate_up), self._mlp_multiplier)
+        gate_up = self.gate_up(self.post_attention_layernorm(x))
+        return self.down.add_to(x, self.mlp.activate(*gate_up), self._mlp_multiplier)
 
 
 class FusedPostNormLayer(FusedLayer):
@@ -77,10 +81,10 @@ class FusedPostNormLayer(FusedLayer):
         self.post_feedforward_layernorm = layer.post_feedforward_layernorm
 
     def forward(self, x: Tensor, rotation: Rotation, attention: Attention) -> Tensor:
-        q, k, v = self._mixer_in(self.input_layernorm(x))
-        [attended] = self._mixer_out(self.self_attn.attend(q, k, v, rotation, attention))
+        q, k, v = self.mixer_in(self.input_layernorm(x))
+        [attended] = self.mixer_out(self.self_attn.attend(q, k, v, rotation, attention))
         x = x + self.post_attention_layernorm(attended)
-        [output] = self._down_proj(self.mlp.activate(*self._gate_up_proj(self.pre_feedforward_layernorm(x))))
+        [output] = self.down(self.mlp.activate(*self.gate_up(self.pre_feedforward_layernorm(x))))
         return x + self.post_feedforward_layernorm(output)
 
 
@@ -147,23 +151,32 @@ class _Projection:
 
     def __init__(self, linears: Sequence[nn.Linear], matrix: Matrix | Int8Matrix) -> None:
         self._linears, self._matrix = linears, matrix
-        self._bias = None if linears[0].bias is None else concatenate([linear.bias for linear in linears])
+        self.bias = None if linears[0].bias is None else concatenate([linear.bias for linear in linears])
         self._adapters = FusedAdapters(linears) if any(isinstance(x, LoraLinear) for x in linears) else None
 
+    @property
+    def weight(self) -> Tensor:
+        """The one matrix, unless it is in 8 bits."""
+        [weight] = self._matrix.tensors
+        return weight
+
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        return self._project(x).split([linear.out_features for linear in self._linears], dim=-1)
+        return self.split(self.project(x))
+
+    def split(self, projected: Tensor) -> Sequence[Tensor]:
+        return projected.split([linear.out_features for linear in self._linears], dim=-1)
 
     def add_to(self, residual: Tensor, x: Tensor, multiplier: float) -> Tensor:
-        if self._bias is not None or self._adapters is not None or multiplier != 1:
-            return residual + times(self._project(x), multiplier)
+        if self.bias is not None or self._adapters is not None or multiplier != 1:
+            return residual + times(self.project(x), multiplier)
         self._matrix.add_product(residual, x)
         return residual
 
-    def _project(self, x: Tensor) -> Tensor:
+    def project(self, x: Tensor) -> Tensor:
         if self._adapters is None:
-            return self._matrix.linear(x, self._bias)
+            return self._matrix.linear(x, self.bias)
         y = self._adapters.add_to_product(x, self._matrix.tensors)
-        return (y if self._bias is None else y + self._bias).to(x.dtype)
+        return (y if self.bias is None else y + self.bias).to(x.dtype)
 
 
 @torch.library.custom_op("minirl::add_product", mutates_args=("total",))

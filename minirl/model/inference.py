@@ -1,6 +1,6 @@
 """The sampler's copy of the policy: fused, maybe in 8 bits, and with LoRA on the trainer's own base."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -9,8 +9,11 @@ from torch import Tensor, nn
 from minirl.model.architecture import Architecture
 from minirl.model.fusing import fuse_layers
 from minirl.model.int8 import quantise
+from minirl.model.mixing import Mixing
 from minirl.model.rounding import copy_rounded
+from minirl.model.small_batch import SmallBatchDecoder, largest_small_batch
 from minirl.model.transformer import LanguageModel, layer_matrices, on_meta, set_parameters
+from minirl.routes import Routing
 
 
 class InferenceModel:
@@ -34,6 +37,14 @@ class InferenceModel:
         }
         set_parameters(self.module, {**own, **self._shared})
         fuse_layers(self.module.model, int8)
+        self._largest_small_batch = 0 if int8 else largest_small_batch(model_config, dtype, device)
+        self._small_batch_decoder = SmallBatchDecoder(self.module.model) if self._largest_small_batch else None
+
+    def decode(self, tokens: Tensor, positions: Tensor, attentions: Sequence[Mixing], routing: Routing) -> Tensor:
+        """Return the hidden states [B, D] for one new token of each sequence."""
+        if self._small_batch_decoder and len(tokens) <= self._largest_small_batch:
+            return self._small_batch_decoder(tokens, positions, attentions)
+        return self.module.model(tokens, positions, attentions, routing)
 
     def own_tensors(self) -> list[Tensor]:
         """Return those whose memory is the sampler's alone."""

@@ -2,11 +2,9 @@
 
 A program widens one tile of weights at a time in registers, so memory is read at one byte a weight. The weights are the
 left side of each `tl.dot`, since that side has to be large and a decode batch may be small. A small batch of a small
-matrix would leave most of the GPU idle. The groups are then split among more programs, and the last of those to finish
-adds up their parts in a fixed order, so that the result repeats.
+matrix would leave most of the GPU idle. The groups are then split among more programs.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -15,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from minirl.model.split_work import sum_over_splits, tile_counters
+
 _MAX_SPLITS = 8
-_MAX_SPLIT_TILES = 4096
 
 
 class Tiling(NamedTuple):
@@ -47,15 +46,9 @@ def multiply_into(out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, accumul
     programs = tiling.per_processor * torch.cuda.get_device_properties(x.device).multi_processor_count
     splits = max(1, min(programs // math.prod(tiles), groups // tiling.least_groups, _MAX_SPLITS))
     parts = x.new_empty((splits, tokens, rows) if splits > 1 else 0, dtype=torch.float32)
-    tensors = out, x, codes, scales, parts, _arrivals(x.device, torch.cuda.current_stream(x.device))
+    tensors = out, x, codes, scales, parts, tile_counters(x.device)
     sizes = tokens, rows, width, group, tiling.tokens, tiling.rows, splits
     _multiply[(*tiles, splits)](*tensors, accumulate, *sizes, num_warps=tiling.warps, num_stages=tiling.stages)
-
-
-@functools.cache
-def _arrivals(device: torch.device, stream: torch.cuda.Stream) -> Tensor:
-    """Return a counter of finished programs for each tile. A launch leaves them at 0, for the stream's next."""
-    return torch.zeros(_MAX_SPLIT_TILES, dtype=torch.int32, device=device)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -65,7 +58,7 @@ def _multiply(
     codes: tl.tensor,
     scales: tl.tensor,
     parts: tl.tensor,
-    arrivals: tl.tensor,
+    counters: tl.tensor,
     accumulate: tl.constexpr,
     tokens: tl.tensor,
     rows: tl.constexpr,
@@ -99,17 +92,7 @@ def _multiply(
         total += tl.dot(tile.to(xs.dtype), xs) * scale.to(tl.float32)
 
     places, mask = token.to(tl.int64) * rows + row, (token < tokens) & (row < rows)
-    is_last = True
-    if splits > 1:
-        tl.store(parts + split * tokens * rows + places, total, mask=mask)
-        tl.debug_barrier()  # all of the program's threads have stored before one of them says so
-        counter = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        is_last = tl.atomic_add(counter, 1) == splits - 1
-        if is_last:
-            tl.store(counter, 0)
-            total = tl.zeros_like(total)
-            for part in tl.static_range(splits):
-                total += tl.load(parts + part * tokens * rows + places, mask=mask, cache_modifier=".cg")
+    total, is_last = sum_over_splits(total, parts + places, tokens * rows, mask, counters, splits)
     if is_last:
         if accumulate:
             total += tl.load(out + places, mask=mask).to(tl.float32)

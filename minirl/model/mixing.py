@@ -18,10 +18,10 @@ from minirl.model.attention import (
     GatheredAttention,
     PackedAttention,
     PrefillAttention,
-    key_slots,
-    uses_flash,
+    plan_reads,
 )
 from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence, PrefillRecurrence, Recurrence, SeatedRuns
+from minirl.model.tiled_attention import TiledAttention, has_tiled_kernel
 
 Mixing = Attention | Recurrence
 
@@ -51,9 +51,17 @@ def new_cache(
 
 def for_training(model_config: Architecture, attention: PackedAttention) -> list[Mixing]:
     """Return each layer's mixing for the attention's packed groups. All layers of a kind share one."""
-    specs, device = [layer.mixer for layer in model_config.layers], attention.key_rows.device
-    recurrence = functools.cache(lambda conv_size: PackedRecurrence(attention.groups, conv_size, device))
-    return [recurrence(spec.conv_size) if isinstance(spec, DeltaNetSpec) else attention for spec in specs]
+    device = attention.key_rows.device
+
+    @functools.cache
+    def mixing(spec: AttentionSpec | DeltaNetSpec) -> Mixing:
+        if isinstance(spec, DeltaNetSpec):
+            return PackedRecurrence(attention.groups, spec.conv_size, device)
+        if attention.flash and has_tiled_kernel(spec):
+            return TiledAttention(attention.groups, spec.num_heads // spec.num_kv_heads, device)
+        return attention
+
+    return [mixing(layer.mixer) for layer in model_config.layers]
 
 
 def for_prefill(
@@ -70,8 +78,10 @@ def for_prefill(
 
 
 def for_decoding(caches: Sequence[LayerCache], spans: Tensor, seats: Tensor) -> list[Mixing]:
-    slots = None if uses_flash(spans.device) else key_slots(spans)
+    reads = functools.cache(lambda kv_heads: plan_reads(spans, kv_heads))
     return [
-        DecodeRecurrence(*cache, seats) if isinstance(cache, StateCache) else DecodeAttention(*cache, spans, slots)
+        DecodeRecurrence(*cache, seats)
+        if isinstance(cache, StateCache)
+        else DecodeAttention(*cache, spans, reads(cache.keys.shape[1]))
         for cache in caches
     ]

@@ -69,7 +69,9 @@ class Rope:
 
     def rotation(self, positions: Tensor) -> Rotation:
         angles = positions[:, None, None] * _frequencies(self, positions.device)
-        cos, sin = angles.cos() * self.attention_factor, angles.sin() * self.attention_factor
+        cos, sin = angles.cos(), angles.sin()
+        if self.attention_factor != 1:
+            cos, sin = cos * self.attention_factor, sin * self.attention_factor
         for table in (cos, sin):  # a compiled kernel that has to divide by an unknown head_dim is eight times slower
             mark_static(table, 2)
         return cos, sin

@@ -6,7 +6,7 @@ LoRA and fusing are applied from outside. Parameters keep Hugging Face's names, 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -156,14 +156,20 @@ class Decoder(nn.Module):
         routing: Routing | None = None,
     ) -> Tensor:
         """Return hidden states [T, D] for tokens [T] at positions [T]. Layers share an attention or have one each."""
-        attentions = attention if isinstance(attention, Sequence) else [attention] * len(self.layers)
-        specs, routing = self.model_config.layers, routing or Routing()
-        rotations = {rope: rope and rope.rotation(positions) for rope in dict.fromkeys(x.mixer.rope for x in specs)}
-        x = times(self.embed_tokens(tokens), self.model_config.embedding_multiplier)
-        for layer, spec, attend in zip(self.layers, specs, attentions, strict=True):
-            inputs = x, rotations[spec.mixer.rope], within(spec.mixer.sliding_window, attend)
-            x = routing.run(layer, *inputs) if spec.experts else layer(*inputs)
+        x, specs, routing = self.embed(tokens), self.model_config.layers, routing or Routing()
+        for layer, spec, inputs in zip(self.layers, specs, self.mixer_inputs(positions, attention), strict=True):
+            x = routing.run(layer, x, *inputs) if spec.experts else layer(x, *inputs)
         return self.norm(x)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return times(self.embed_tokens(tokens), self.model_config.embedding_multiplier)
+
+    def mixer_inputs(self, positions: Tensor, attention: Attention | Sequence[Mixing]) -> list[tuple[Any, Any]]:
+        """Return each layer's rotation, and its attention within any window."""
+        mixers = [layer.mixer for layer in self.model_config.layers]
+        attentions = attention if isinstance(attention, Sequence) else [attention] * len(mixers)
+        rotations = {rope: rope and rope.rotation(positions) for rope in dict.fromkeys(x.rope for x in mixers)}
+        return [(rotations[x.rope], within(x.sliding_window, own)) for x, own in zip(mixers, attentions, strict=True)]
 
 
 class LanguageModel(nn.Module):

@@ -13,6 +13,7 @@ from minirl.model.architecture import DELTANET_CHUNK, Architecture, AttentionSpe
 from minirl.model.folder import FILE_BYTES
 from minirl.model.head import chunk_tokens
 from minirl.model.int8 import CHUNK_ELEMENTS as INT8_CHUNK_ELEMENTS
+from minirl.model.tiled_attention import has_tiled_kernel
 from minirl.planner.plan import Plan, Setup
 from minirl.rollout.evaluation import ROUND_TOKENS
 from minirl.sampler.prefill import KEYS_PER_TOKEN as PREFILL_KEYS_PER_TOKEN
@@ -368,7 +369,7 @@ class _Memory:
         if attention.qk_norm:
             elements += attention.q_size + attention.kv_size
         if self._compiled:
-            return elements + keys_per_token * 2 * attention.kv_size
+            return elements + (1 if has_tiled_kernel(attention) else keys_per_token) * 2 * attention.kv_size
         # The portable path also saves a key and a value for every head, and the mask.
         mask = setup.longest if shares_prompts or attention.sliding_window else 0
         return elements + keys_per_token * 2 * attention.q_size + mask

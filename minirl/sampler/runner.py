@@ -137,7 +137,7 @@ class Runner:
         positions = prefix_lengths + lengths
         spans = self._cursors[:size, :4].clone()  # compiled code is specific to a view's offset and base
         attention, routing = for_decoding(self._cache.layers, spans, self._seats.to_advance(seats)), Routing()
-        hidden = self._model.module.model(self._cache.next_tokens[starts], positions, attention, routing)
+        hidden = self._model.decode(self._cache.next_tokens[starts], positions, attention, routing)
         logits = matmul_fp32(self._model.module.head_input(hidden), self._model.module.head_weight.T)
         tokens, logprobs, entropies = sample_tokens(logits, seeds, positions, self._captured_with)
         self._cache.next_tokens[starts] = tokens

@@ -47,8 +47,8 @@ def avoid_recompiling() -> None:
     """Set the compiler so that a layer's graph serves any number of tokens."""
     torch.fx.experimental._config.use_duck_shape = False  # or two sizes that are equal by chance stay tied
     torch._dynamo.config.specialize_float = True
-    # This fusion holds only from 4,096 tokens on, so the first shorter micro-batch would compile everything again.
-    torch._inductor.config.triton.mix_order_reduction = False
+    # Otherwise a norm's two gradients share a kernel only from 4,096 tokens on, and fewer compile everything again.
+    torch._inductor.config.triton.mix_order_reduction_non_strict_mode = True
 
 
 def local(tensor: Tensor) -> Tensor:

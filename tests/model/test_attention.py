@@ -8,7 +8,7 @@ import torch
 
 from minirl.engine.packing import pack, with_routes
 from minirl.episode import Episode, Episodes
-from minirl.model.attention import DecodeAttention, PackedAttention, key_slots
+from minirl.model.attention import DecodeAttention, PackedAttention, key_slots, plan_reads
 from minirl.model.compiling import compile_layers
 from minirl.model.head import Softmax
 from minirl.model.mixing import for_training
@@ -90,8 +90,10 @@ def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype, wi
         keys, values = torch.randn(2, int(starts[0] + lengths[0]), kv_heads, d, device="cuda", dtype=dtype)
         keys[starts - 1] = values[starts - 1] = keys[101] = values[101] = torch.nan
         q, k, v = (2 * torch.randn(len(lengths), n, d, device="cuda", dtype=dtype) for n in (heads, kv_heads, kv_heads))
-        ours = DecodeAttention(keys, values, spans, None)(q, k, v, window)
+        attend = DecodeAttention(keys, values, spans, plan_reads(spans, kv_heads))
+        ours, again = attend(q, k, v, window), attend(q, k, v, window)  # as the next layer would
         expected = DecodeAttention(keys.double(), values.double(), spans, key_slots(spans))(
             q.double(), k.double(), v.double(), window
         )
         assert max(map(tiny.error, ours, expected)) < torch.finfo(dtype).eps
+        assert torch.equal(ours, again)

@@ -11,6 +11,7 @@ from minirl.model.compiling import compile_layers, on_kernel_compiled
 from minirl.model.fusing import fuse_layers
 from minirl.model.inference import InferenceModel
 from minirl.model.lora import LoraSpec
+from minirl.model.mixing import for_training
 from minirl.model.transformer import Decoder
 from tests import tiny
 
@@ -25,7 +26,7 @@ def test_layers_compile_once_however_long_a_micro_batch_is(folder, tmp_path):
     compile_layers(decoder.layers, device)
     with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
         for length in (6000, 4000, 300, 20_000):
-            attention = PackedAttention([(50, [length - 70, 20])], device)
+            attention = for_training(decoder.model_config, PackedAttention([(50, [length - 70, 20])], device))
             positions = torch.arange(length, device=device)
             decoder(positions % tiny.VOCABULARY, positions, attention).sum().backward()
     assert decoder.embed_tokens.weight.grad.any()
@@ -39,7 +40,7 @@ def test_triton_tells_of_a_kernel_once():
     counts, built = [], []
     with on_kernel_compiled(lambda: built.append(True)):
         for _ in range(2):
-            decode_kernel.attend(q, keys, keys, torch.zeros(1, 4, dtype=torch.long, device="cuda"), 0)
+            decode_kernel.attend(q, keys, keys, torch.zeros(8, dtype=torch.int32, device="cuda"), 0)
             counts.append(len(built))
     assert counts[1] == counts[0] > 0
 
