@@ -18,6 +18,8 @@ from minirl.utils.errors import UserError
 from minirl.utils.private_torch import avoid_recompiling, maybe_mark_dynamic
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# A kernel's launch is much of its time in a decode step. With these, RoPE turns the queries and the keys in one kernel.
+DECODING_OPTIONS: dict[str, Any] = {"combo_kernels": True, "combo_kernels_pointwise_only": True}
 
 
 def compiles_on(device: torch.device) -> bool:
@@ -60,12 +62,12 @@ def on_kernel_compiled(callback: Callable[[], None]) -> Iterator[None]:
         compilation.listener = previous
 
 
-def compile_layers(layers: nn.ModuleList, device: torch.device) -> None:
+def compile_layers(layers: nn.ModuleList, device: torch.device, options: dict[str, Any] | None = None) -> None:
     """Compile the layers. Equal ones share a graph. Only `forward` is wrapped, which leaves FSDP2's hooks outside."""
     if compiles_on(device):
         avoid_recompiling()
         for layer in layers:
-            layer.forward = torch.compile(layer.forward, dynamic=True)
+            layer.forward = torch.compile(layer.forward, dynamic=True, options=options)
 
 
 def compiled_by_rows(function: _Function) -> _Function:

@@ -131,7 +131,9 @@ def in_chunks(weight: Tensor, *tensors: Tensor) -> Iterator[list[Tensor]]:
 def normalise(logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, Tensor, Tensor]:
     """Return log p[target], the logsumexp, and the entropy or 0."""
     logits = softmax.apply_temperature(logits)
-    logsumexp = logits.logsumexp(dim=-1)
+    # A whole row would be read twice, for its maximum and for its sum. A tile stays in registers for both.
+    tile = 128 if logits.shape[1] % 128 == 0 else logits.shape[1]
+    logsumexp = logits.unflatten(1, (-1, tile)).logsumexp(dim=-1).logsumexp(dim=-1)
     entropies = torch.zeros_like(logsumexp)
     if softmax.with_entropy:
         log_p = logits - logsumexp[:, None]

@@ -6,13 +6,14 @@ its weight and sums the squares, and the product after it divides by their root.
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from minirl.model.architecture import Architecture, AttentionSpec, LayerSpec
 from minirl.model.attention import uses_flash
+from minirl.model.compiling import DECODING_OPTIONS
 from minirl.model.fusing import FusedLayer
 from minirl.model.mixing import Mixing
 from minirl.model.transformer import Decoder
@@ -31,8 +32,18 @@ def largest_small_batch(model_config: Architecture, dtype: torch.dtype, device: 
 
 
 def _is_covered(layer: LayerSpec) -> bool:
-    adds_bias = layer.mlp_bias or (isinstance(layer.mixer, AttentionSpec) and layer.mixer.output_bias)
-    return layer.norms == "before" and layer.activation == "silu" and not adds_bias and not layer.experts
+    """Return whether the layer is Llama's, apart from what is named here. A new field has to keep its default."""
+    covered = LayerSpec(
+        layer.hidden_size,
+        layer.intermediate_size,
+        mlp_bias=False,
+        rms_norm_eps=layer.rms_norm_eps,
+        mixer=layer.mixer,
+        norm_adds_one=layer.norm_adds_one,
+        fused_mlp=layer.fused_mlp,
+        residual_multiplier=layer.residual_multiplier,
+    )
+    return layer == covered and not (isinstance(layer.mixer, AttentionSpec) and layer.mixer.output_bias)
 
 
 class SmallBatchDecoder:
@@ -40,9 +51,7 @@ class SmallBatchDecoder:
         """It runs on the weights of a decoder that has been fused."""
         self._decoder = decoder
         self._layers = cast(list[FusedLayer], list(decoder.layers))
-        # A combo kernel does RoPE for the queries and for the keys at once.
-        options: dict[str, Any] = {"combo_kernels": True, "combo_kernels_pointwise_only": True}
-        self._mix = torch.compile(FusedLayer.mix, dynamic=True, options=options)
+        self._mix = torch.compile(FusedLayer.mix, dynamic=True, options=DECODING_OPTIONS)
 
     def __call__(self, tokens: Tensor, positions: Tensor, attentions: Sequence[Mixing]) -> Tensor:
         from minirl.model.small_batch_kernel import Normed, add_product, project  # Triton comes with CUDA builds

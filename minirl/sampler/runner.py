@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from minirl.model.attention import GatheredAttention, uses_flash
-from minirl.model.compiling import compile_layers
+from minirl.model.compiling import DECODING_OPTIONS, compile_layers
 from minirl.model.head import matmul_fp32
 from minirl.model.inference import InferenceModel
 from minirl.model.mixing import for_decoding, for_prefill
@@ -57,7 +57,7 @@ class Runner:
         self._captured_with = params  # this also keeps alive the tensors that the graphs read
         self._device = device = cache.tensors[0].device
         self.layers = self._model.module.model.layers
-        compile_layers(self.layers, device)
+        compile_layers(self.layers, device, DECODING_OPTIONS)
         for tensor in cache.tensors:
             mark_static(tensor)
 

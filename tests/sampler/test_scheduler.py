@@ -89,6 +89,15 @@ def test_decoding_equals_training_and_transformers(tmp_path, device, family, cap
     assert tiny.error(recorded(episodes), training) < TOLERANCE[device.type]
 
 
+@pytest.mark.gpu
+def test_a_batch_that_shrinks_to_a_small_one_equals_transformers(folder, monkeypatch):
+    sampler = make_sampler(folder, torch.device("cuda"), Capacity(160, 160 * LONGEST, 1000))
+    batches = spy_on(monkeypatch, "decode")
+    episodes = generate(sampler, new_episodes(range(1, 41)))
+    assert len(batches[0]) > sampler._runner._model._largest_small_batch > len(batches[-1])
+    assert error_against_transformers(folder, episodes) < TOLERANCE["cuda"]
+
+
 def test_an_off_by_one_in_positions_is_noticed(folder, device, monkeypatch):
     sampler = make_sampler(folder, device)
     model = sampler._runner._model.module.model
