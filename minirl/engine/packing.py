@@ -17,7 +17,7 @@ from minirl.episode import Episodes, MicroBatch, Sequences
 from minirl.routes import RouteFormat, Routes
 from minirl.utils.memory import to_device
 
-KEYS_PER_TOKEN = 4  # each completion attends to the prompt again, so keys have a budget too
+KEYS_PER_TOKEN = 4  # where attention copies the prompt's keys for each completion, keys have a budget too
 # Work for a rank that has none, since it must still join every collective.
 _FILLER = Sequences.scored_at_end([[np.zeros(3), np.zeros(3)]])
 _NO_ROUTES = Routes(b"", bytearray())
@@ -86,20 +86,21 @@ def balance(
     budget: int,
     whole_groups: bool = False,
     least_tokens: int = 0,
+    copies_keys: bool = True,
 ) -> list[list[list[int]]]:
     """Return the rows of each micro-batch of each rank. All ranks get as many, at least one, and some may be empty.
 
     A group over the `budget` of tokens is split, unless `whole_groups`. What is still over it goes alone.
-    A sequence counts as at least `least_tokens`.
+    A sequence counts as at least `least_tokens`. Keys count only if the model's attention `copies_keys`.
     The largest piece goes first, each into the emptiest micro-batch that has room.
     """
     groups, pieces = sequences.rows_by_prompt(rows), []
     for group in groups:
         if whole_groups:
-            pieces += _split(sequences, group, len(group), sys.maxsize, least_tokens)
+            pieces += _split(sequences, group, len(group), sys.maxsize, least_tokens, copies_keys)
         else:  # with fewer groups than ranks, they are split to share the work
             parts = math.ceil(world_size / len(groups))
-            pieces += _split(sequences, group, math.ceil(len(group) / parts), budget, least_tokens)
+            pieces += _split(sequences, group, math.ceil(len(group) / parts), budget, least_tokens, copies_keys)
 
     least = math.ceil(sum(min(piece.tokens, budget) for piece in pieces) / (world_size * budget))
     micro_batches: list[list[int]] = [[] for _ in range(max(least, 1) * world_size)]
@@ -119,16 +120,19 @@ def balance(
     return [[micro_batches[number] for number in order[rank::world_size]] for rank in range(world_size)]
 
 
-def _split(sequences: Sequences, group: list[int], max_rows: int, budget: int, least_tokens: int) -> list[_Piece]:
+def _split(
+    sequences: Sequences, group: list[int], max_rows: int, budget: int, least_tokens: int, copies_keys: bool
+) -> list[_Piece]:
     shared = len(sequences.prompt_ids[group[0]]) - 1
+    shared_keys = shared if copies_keys else 0
     pieces: list[_Piece] = []
     for row, own in zip(group, sequences.completion_ids.lengths[group].clip(min=least_tokens).tolist(), strict=True):
-        last = pieces[-1] if pieces else None
-        if not last or len(last.rows) == max_rows or not _fits(last.tokens + own, last.keys + shared + own, budget):
+        last, keys = pieces[-1] if pieces else None, shared_keys + own
+        if not last or len(last.rows) == max_rows or not _fits(last.tokens + own, last.keys + keys, budget):
             pieces.append(last := _Piece([], tokens=shared, keys=shared))
         last.rows.append(row)
         last.tokens += own
-        last.keys += shared + own
+        last.keys += keys
     return pieces
 
 

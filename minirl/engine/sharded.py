@@ -21,10 +21,10 @@ from minirl.engine.schedule import ParallelConfig, Schedule
 from minirl.episode import Episodes, MicroBatch, Sequences
 from minirl.model import kept_head
 from minirl.model.architecture import Architecture
-from minirl.model.attention import PackedAttention
+from minirl.model.attention import keys_seen
 from minirl.model.compiling import compile_layers
 from minirl.model.head import Softmax
-from minirl.model.mixing import for_training
+from minirl.model.mixing import copies_keys, for_training
 from minirl.model.rounding import ShardRounder
 from minirl.model.start import Start
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta, set_parameters
@@ -114,8 +114,8 @@ class ShardedModel:
         Every rank has to go through all of them, and `run` each once. Unless it `may_replay`, the routers choose.
         """
         budget = self.config.micro_batch_tokens if learns else self.config.scoring_tokens
-        least_tokens = self.model_config.least_tokens
-        shares = balance(sequences, rows, self.ranks.world_size, budget, whole_groups, least_tokens)[self.ranks.rank]
+        costs = self.model_config.least_tokens, copies_keys(self.model_config, self.ranks.device)
+        shares = balance(sequences, rows, self.ranks.world_size, budget, whole_groups, *costs)[self.ranks.rank]
         schedule = Schedule.of(self.config, len(shares), learns, self.ranks.world_size)
         replays = self.replays if may_replay else None
         if replays:
@@ -224,9 +224,10 @@ def _gather_in_turn(units: Sequence[FSDPModule]) -> Iterator[FSDPModule]:
 
 def forward(module: LanguageModel | ScalarModel, batch: MicroBatch, softmax: Softmax) -> tuple[tuple[Tensor, ...], int]:
     """Return the head's outputs for a micro-batch, and the FLOPs that they took."""
-    model_config, attention = module.model.model_config, PackedAttention(batch.layout, batch.tokens.device)
-    flops = model_config.flops(len(batch.tokens), len(batch.targets), attention.keys_seen)
-    inputs = batch.tokens, batch.positions, for_training(model_config, attention), batch.output_index
+    model_config = module.model.model_config
+    flops = model_config.flops(len(batch.tokens), len(batch.targets), keys_seen(batch.layout))
+    mixing = for_training(model_config, batch.layout, batch.tokens.device)
+    inputs = batch.tokens, batch.positions, mixing, batch.output_index
     if isinstance(module, ScalarModel):
         return module(*inputs), round(flops)
     return module(*inputs, batch.targets, softmax, batch.routing), round(flops)

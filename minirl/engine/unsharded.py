@@ -13,6 +13,7 @@ from minirl.engine.ranks import Ranks
 from minirl.engine.sharded import forward
 from minirl.episode import MicroBatch, Sequences
 from minirl.model.head import Softmax
+from minirl.model.mixing import copies_keys
 from minirl.model.rounding import copy_rounded
 from minirl.model.sources import Source
 from minirl.model.transformer import LanguageModel, ScalarModel, on_meta
@@ -32,8 +33,9 @@ class UnshardedModel:
     micro_batch_tokens: int
 
     def micro_batches(self, sequences: Sequences, rows: Sequence[int]) -> Iterator[MicroBatch]:
-        least_tokens = self.module.model.model_config.least_tokens
-        shares = balance(sequences, rows, self.ranks.world_size, self.micro_batch_tokens, least_tokens=least_tokens)
+        model_config = self.module.model.model_config
+        costs = model_config.least_tokens, copies_keys(model_config, self.ranks.device)
+        shares = balance(sequences, rows, self.ranks.world_size, self.micro_batch_tokens, False, *costs)
         for share in filter(None, shares[self.ranks.rank]):
             yield pack(sequences, share, self.ranks.device)
 

@@ -2,7 +2,7 @@
 
 A group is packed as its shared prefix once, and then each sequence's suffix. Queries stay in that order. Keys and
 values are gathered, so that each sequence's are the prefix's followed by its suffix's. One causal call then serves all
-of them, and autograd sums the prefix's gradient.
+of them, and autograd sums the prefix's gradient. Where it can, the fast path trains with `tiled_attention.py` instead.
 """
 
 import functools
@@ -19,6 +19,7 @@ from minirl.utils.memory import to_device
 from minirl.utils.private_torch import flash_attention
 
 Attention = Callable[..., Tensor]  # q [T, H, d], k and v [T, G, d], and maybe a `window` -> [T, H, d]
+Groups = Sequence[tuple[int, Sequence[int]]]  # for each of a pack's, the length of its prefix and those of its suffixes
 
 
 def within(window: int | None, attention: Any) -> Any:
@@ -29,6 +30,16 @@ def within(window: int | None, attention: Any) -> Any:
 def uses_flash(device: torch.device) -> bool:
     """Return whether the fast path is on. It follows torch's switch, which `compiling.portable_kernels` turns off."""
     return device.type == "cuda" and torch.backends.cuda.flash_sdp_enabled()
+
+
+def keys_seen(groups: Groups) -> int:
+    """Return the number of keys that a query sees, summed over the queries."""
+    prefixes = sum(keys_seen_after(0, prefix_length) for prefix_length, _ in groups)
+    return prefixes + sum(keys_seen_after(prefix, length) for prefix, lengths in groups for length in lengths)
+
+
+def keys_seen_after(earlier: int, queries: int) -> int:
+    return queries * earlier + queries * (queries + 1) // 2
 
 
 class GatheredAttention:
@@ -45,11 +56,6 @@ class GatheredAttention:
         self.max_seqlen_q = max(2, *self.query_lengths)
         self.max_seqlen_k = max(2, *self.key_lengths)
 
-    @property
-    def keys_seen(self) -> float:
-        """The number of keys that a query sees, summed over the queries."""
-        return sum(q * (k - (q - 1) / 2) for q, k in zip(self.query_lengths, self.key_lengths, strict=True))
-
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         k, v = k.index_select(0, self.key_rows), v.index_select(0, self.key_rows)
         if self.flash:
@@ -62,9 +68,7 @@ class GatheredAttention:
 
 
 class PackedAttention(GatheredAttention):
-    """Attention for groups, each given as (the length of its prefix, the lengths of its suffixes)."""
-
-    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], device: torch.device) -> None:
+    def __init__(self, groups: Groups, device: torch.device) -> None:
         query_lengths, keys = [], []
         start = 0
         for prefix_length, suffix_lengths in groups:
@@ -78,7 +82,6 @@ class PackedAttention(GatheredAttention):
                 keys.append(np.concatenate([prefix, np.arange(start, start + length)]))
                 start += length
         super().__init__(query_lengths, keys, device)
-        self.groups = groups
 
 
 def _attend_one(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
@@ -114,7 +117,7 @@ class DecodeAttention:
     spans: Tensor
     """[B, 4]: the start and the length of the shared prefix, and then of the sequence's suffix so far."""
     reads: Tensor | tuple[Tensor, Tensor]
-    """Which keys to read, as `plan_reads` gives it for the spans."""
+    """What `keys_to_read` gives for the spans: the kernel's programs, or on the portable path `key_slots`."""
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int = 0) -> Tensor:
         new_slots = self.spans[:, 2] + self.spans[:, 3]
@@ -130,7 +133,7 @@ class DecodeAttention:
         return F.scaled_dot_product_attention(queries, keys, values, mask[:, None, None]).flatten(1, 2)
 
 
-def plan_reads(spans: Tensor, kv_heads: int) -> Tensor | tuple[Tensor, Tensor]:
+def keys_to_read(spans: Tensor, kv_heads: int) -> Tensor | tuple[Tensor, Tensor]:
     """Return the work of the fast path's programs, or else `key_slots`. A decode step does this once for all layers."""
     if not uses_flash(spans.device):
         return key_slots(spans)
@@ -150,7 +153,7 @@ def key_slots(spans: Tensor) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("minirl::flash_decode", mutates_args=())
 def _flash_decode(q: Tensor, keys: Tensor, values: Tensor, programs: Tensor, window: int) -> Tensor:
-    """This is an operator, so that the compiler calls it as it is."""
+    """This is an operator, so that the compiler calls it as it is. It counts in `programs`, and leaves it as it was."""
     from minirl.model.decode_kernel import attend
 
     return attend(q.contiguous(), keys, values, programs, window)

@@ -21,13 +21,13 @@ _SHORT_PART = 640  # keys. Above two programs for each multiprocessor, shorter p
 _BLOCK_ELEMENTS = 4096  # of keys, read at a time
 _OPTIONS = {"num_warps": 2, "num_stages": 3}
 _JOINED_AT_ONCE = tl.constexpr(8)  # parts. Each round of the join takes over 2 us
-_FIELDS = tl.constexpr(8)
+# A program's fields are its row's span, and then these. `_FINISHED` counts in the row's first part.
+_ROW, _PART, _COUNT, _FINISHED, _FIELDS = (tl.constexpr(number) for number in range(4, 9))
 
 
 def cut_into_parts(spans: Tensor, kv_heads: int) -> Tensor:
     """Return the fields of each program, for spans [B, 4]. One decode step's layers share them.
 
-    They are its row's span, the row, its part's number, the row's count of parts, and how many of those have finished.
     The programs' number cannot follow the lengths in a CUDA graph, so the last ones have only zeros and do nothing.
     """
     rows, processors = len(spans), torch.cuda.get_device_properties(spans.device).multi_processor_count
@@ -43,13 +43,14 @@ def attend(q: Tensor, keys: Tensor, values: Tensor, programs: Tensor, window: in
 
     Above 0, `window` is the most keys that are read, from the newest back.
     """
-    (_, heads, d), kv_heads, count = q.shape, keys.shape[1], len(programs) // _FIELDS.value
-    group, output = heads // kv_heads, torch.empty_like(q)
-    parts, logsumexp = (q.new_empty(size, dtype=torch.float32) for size in ((count, group, d), (count, group)))
+    (_, heads, d), kv_heads, num_programs = q.shape, keys.shape[1], len(programs) // _FIELDS.value
+    heads_per_key, output = heads // kv_heads, torch.empty_like(q)
+    parts = q.new_empty((num_programs, heads_per_key, d), dtype=torch.float32)
+    logsumexp = q.new_empty((num_programs, heads_per_key), dtype=torch.float32)
     block = min(max(_BLOCK_ELEMENTS // _padded(d), 16), 64)
-    sizes = kv_heads, group, triton.next_power_of_2(group), d, _padded(d), block, window
+    sizes = kv_heads, heads_per_key, triton.next_power_of_2(heads_per_key), d, _padded(d), block, window
     scale = math.log2(math.e) / math.sqrt(d)
-    _attend_to_part[(count,)](q, keys, values, programs, scale, parts, logsumexp, output, *sizes, **_OPTIONS)
+    _attend_to_part[(num_programs,)](q, keys, values, programs, scale, parts, logsumexp, output, *sizes, **_OPTIONS)
     return output
 
 
@@ -79,9 +80,12 @@ def _cut_row(
     num_keys = prefix_lengths + tl.load(spans + 4 * rows + 3, mask=is_row, other=-1) + 1
     total = tl.sum(num_keys)
     part_size = tl.cdiv(total, aim)
-    if 2 * tl.sum(prefix_lengths) > total or tl.max(num_keys) > 2 * total // tl.num_programs(0):
+    is_mostly_shared = 2 * tl.sum(prefix_lengths) > total
+    is_uneven = tl.max(num_keys) > 2 * total // tl.num_programs(0)
+    if is_mostly_shared or is_uneven:
         part_size = tl.maximum(tl.cdiv(total, 2 * aim), tl.minimum(part_size, short_part))
     counts = tl.maximum(num_keys // tl.maximum(part_size, 64), 1)
+    # A second round of the join pays only if it is full.
     counts = tl.where(counts >= max_parts, max_parts, tl.minimum(counts, _JOINED_AT_ONCE))
     first, count = tl.sum(tl.where(rows < row, counts, 0)), tl.sum(tl.where(rows == row, counts, 0))
     part = tl.arange(0, max_parts)
@@ -89,9 +93,9 @@ def _cut_row(
         fields = programs + ((first + part) * kv_heads + kv_head) * _FIELDS
         for field in tl.static_range(4):
             tl.store(fields + field, tl.load(spans + 4 * row + field), mask=part < count)
-        tl.store(fields + 4, row, mask=part < count)
-        tl.store(fields + 5, part, mask=part < count)
-        tl.store(fields + 6, count, mask=part < count)
+        tl.store(fields + _ROW, row, mask=part < count)
+        tl.store(fields + _PART, part, mask=part < count)
+        tl.store(fields + _COUNT, count, mask=part < count)
 
 
 @triton.jit
@@ -105,8 +109,8 @@ def _attend_to_part(
     logsumexp: tl.tensor,
     output: tl.tensor,
     kv_heads: tl.constexpr,
-    group: tl.constexpr,
-    padded_group: tl.constexpr,
+    heads_per_key: tl.constexpr,
+    padded_heads: tl.constexpr,
     d: tl.constexpr,
     padded_d: tl.constexpr,
     block: tl.constexpr,
@@ -117,7 +121,7 @@ def _attend_to_part(
     fields = programs + program * _FIELDS
     prefix_start, prefix_length = tl.load(fields), tl.load(fields + 1)
     start, length = tl.load(fields + 2), tl.load(fields + 3)
-    row, part, count = tl.load(fields + 4), tl.load(fields + 5), tl.load(fields + 6)
+    row, part, count = tl.load(fields + _ROW), tl.load(fields + _PART), tl.load(fields + _COUNT)
     if count == 0:
         return
     num_keys, oldest = prefix_length + length + 1, 0
@@ -126,9 +130,9 @@ def _attend_to_part(
     blocks = tl.cdiv(num_keys - oldest, block)
     end = tl.minimum(oldest + (part + 1) * blocks // count * block, num_keys)
 
-    members, channels = tl.arange(0, max(16, padded_group)), tl.arange(0, padded_d)[None, :]
-    first_head, places = (row * kv_heads + kv_head) * group, members[:, None] * d + channels
-    q_mask = (members < group)[:, None] & (channels < d)
+    members, channels = tl.arange(0, max(16, padded_heads)), tl.arange(0, padded_d)[None, :]
+    first_head, places = (row * kv_heads + kv_head) * heads_per_key, members[:, None] * d + channels
+    q_mask = (members < heads_per_key)[:, None] & (channels < d)
     queries = tl.load(q + first_head * d + places, mask=q_mask, other=0.0)
     row_max, row_sum = tl.full(members.shape, -1e30, tl.float32), tl.zeros(members.shape, tl.float32)
     acc = tl.zeros(places.shape, tl.float32)
@@ -150,12 +154,13 @@ def _attend_to_part(
     if count == 1:
         tl.store(output + first_head * d + places, acc / row_sum[:, None], mask=q_mask)
     else:
-        tl.store(parts + program * group * d + places, acc / row_sum[:, None], mask=q_mask)
-        tl.store(logsumexp + program * group + members, row_max + tl.log2(row_sum), mask=members < group)
-        first_program = program - part * kv_heads
-        if is_last_to_finish(programs + first_program * _FIELDS + 7, count):
-            own_parts, own_logsumexp = parts + first_program * group * d, logsumexp + first_program * group
-            _join(own_parts, own_logsumexp, count, output + first_head * d, kv_heads, group, padded_group, d, padded_d)
+        first_program, is_member = program - part * kv_heads, members < heads_per_key
+        tl.store(parts + program * heads_per_key * d + places, acc / row_sum[:, None], mask=q_mask)
+        tl.store(logsumexp + program * heads_per_key + members, row_max + tl.log2(row_sum), mask=is_member)
+        if is_last_to_finish(programs + first_program * _FIELDS + _FINISHED, count):
+            parts += first_program * heads_per_key * d
+            logsumexp += first_program * heads_per_key
+            _join(parts, logsumexp, count, output + first_head * d, kv_heads, heads_per_key, padded_heads, d, padded_d)
 
 
 @triton.jit
@@ -165,19 +170,20 @@ def _join(
     count: tl.tensor,
     output: tl.tensor,
     kv_heads: tl.constexpr,
-    group: tl.constexpr,
-    padded_group: tl.constexpr,
+    heads_per_key: tl.constexpr,
+    padded_heads: tl.constexpr,
     d: tl.constexpr,
     padded_d: tl.constexpr,
 ) -> None:
     """Average the parts, weighted by the softmax of their logsumexps. Several are loaded at once, to wait less."""
-    at_once: tl.constexpr = max(1, min(_JOINED_AT_ONCE, 8192 // (padded_group * padded_d)))
-    members, channels = tl.arange(0, padded_group), tl.arange(0, padded_d)[None, :]
-    row_max, row_sum = tl.full([padded_group], -1e30, tl.float32), tl.zeros([padded_group], tl.float32)
-    acc = tl.zeros([padded_group, padded_d], tl.float32)
+    at_once: tl.constexpr = max(1, min(_JOINED_AT_ONCE, 8192 // (padded_heads * padded_d)))
+    members, channels = tl.arange(0, padded_heads), tl.arange(0, padded_d)[None, :]
+    row_max, row_sum = tl.full([padded_heads], -1e30, tl.float32), tl.zeros([padded_heads], tl.float32)
+    acc = tl.zeros([padded_heads, padded_d], tl.float32)
     for first in range(0, count, at_once):
         numbers = first + tl.arange(0, at_once)[:, None]
-        heads, mask = numbers * kv_heads * group + members[None, :], (numbers < count) & (members[None, :] < group)
+        heads = numbers * kv_heads * heads_per_key + members[None, :]
+        mask = (numbers < count) & (members[None, :] < heads_per_key)
         scores = tl.load(logsumexp + heads, mask=mask, other=-1e30, cache_modifier=".cg")
         places, is_place = heads[:, :, None] * d + channels[None], mask[:, :, None] & (channels[None] < d)
         outputs = tl.load(parts + places, mask=is_place, other=0.0, cache_modifier=".cg")
@@ -186,5 +192,5 @@ def _join(
         acc = acc * alpha[:, None] + tl.sum(outputs * p[:, :, None], axis=0)
         row_sum = row_sum * alpha + tl.sum(p, axis=0)
         row_max = new_max
-    is_output = (members[:, None] < group) & (channels < d)
+    is_output = (members[:, None] < heads_per_key) & (channels < d)
     tl.store(output + members[:, None] * d + channels, acc / row_sum[:, None], mask=is_output)

@@ -16,9 +16,11 @@ from minirl.model.attention import (
     Attention,
     DecodeAttention,
     GatheredAttention,
+    Groups,
     PackedAttention,
     PrefillAttention,
-    plan_reads,
+    keys_to_read,
+    uses_flash,
 )
 from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence, PrefillRecurrence, Recurrence, SeatedRuns
 from minirl.model.tiled_attention import TiledAttention, has_tiled_kernel
@@ -49,19 +51,28 @@ def new_cache(
     return StateCache(tails, tails.new_zeros(seats, *spec.state_shape, dtype=torch.float32))
 
 
-def for_training(model_config: Architecture, attention: PackedAttention) -> list[Mixing]:
-    """Return each layer's mixing for the attention's packed groups. All layers of a kind share one."""
-    device = attention.key_rows.device
+def for_training(model_config: Architecture, groups: Groups, device: torch.device) -> list[Mixing]:
+    """Return each layer's mixing for a pack of groups. All layers of a kind share one."""
 
     @functools.cache
     def mixing(spec: AttentionSpec | DeltaNetSpec) -> Mixing:
         if isinstance(spec, DeltaNetSpec):
-            return PackedRecurrence(attention.groups, spec.conv_size, device)
-        if attention.flash and has_tiled_kernel(spec):
-            return TiledAttention(attention.groups, spec.num_heads // spec.num_kv_heads, device)
-        return attention
+            return PackedRecurrence(groups, spec.conv_size, device)
+        if _is_tiled(spec, device):
+            return TiledAttention(groups, spec.num_heads // spec.num_kv_heads, device)
+        return PackedAttention(groups, device)
 
     return [mixing(layer.mixer) for layer in model_config.layers]
+
+
+def copies_keys(model_config: Architecture, device: torch.device) -> bool:
+    """Return whether training copies a prefix's keys for each of its suffixes, in any layer."""
+    mixers = (layer.mixer for layer in model_config.distinct_layers)
+    return any(isinstance(spec, AttentionSpec) and not _is_tiled(spec, device) for spec in mixers)
+
+
+def _is_tiled(spec: AttentionSpec, device: torch.device) -> bool:
+    return uses_flash(device) and has_tiled_kernel(spec)
 
 
 def for_prefill(
@@ -78,7 +89,7 @@ def for_prefill(
 
 
 def for_decoding(caches: Sequence[LayerCache], spans: Tensor, seats: Tensor) -> list[Mixing]:
-    reads = functools.cache(lambda kv_heads: plan_reads(spans, kv_heads))
+    reads = functools.cache(lambda kv_heads: keys_to_read(spans, kv_heads))
     return [
         DecodeRecurrence(*cache, seats)
         if isinstance(cache, StateCache)

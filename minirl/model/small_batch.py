@@ -54,18 +54,18 @@ class SmallBatchDecoder:
         self._mix = torch.compile(FusedLayer.mix, dynamic=True, options=DECODING_OPTIONS)
 
     def __call__(self, tokens: Tensor, positions: Tensor, attentions: Sequence[Mixing]) -> Tensor:
-        from minirl.model.small_batch_kernel import Normed, add_product, project  # Triton comes with CUDA builds
+        from minirl.model.small_batch_kernel import Normed, add_to_stream, project  # Triton comes with CUDA builds
 
-        def add_to_stream(inputs: Tensor, weight: Tensor, spec: LayerSpec, norm: nn.Module) -> Normed:
+        def add_output(inputs: Tensor, weight: Tensor, spec: LayerSpec, norm: nn.Module) -> Normed:
             norm_settings = cast(Tensor, norm.weight), spec.norm_adds_one, spec.rms_norm_eps
-            return add_product(x, inputs.contiguous(), weight, spec.residual_multiplier, *norm_settings)
+            return add_to_stream(x, inputs.contiguous(), weight, spec.residual_multiplier, *norm_settings)
 
         x, mixer_inputs = self._decoder.embed(tokens), self._decoder.mixer_inputs(positions, attentions)
         first_norm, *next_norms = *(layer.input_layernorm for layer in self._layers), self._decoder.norm
         normed, specs = Normed(first_norm(x)), self._decoder.model_config.layers
         for layer, spec, inputs, next_norm in zip(self._layers, specs, mixer_inputs, next_norms, strict=True):
             mixed = self._mix(layer, project(normed, layer.mixer_in.weight, layer.mixer_in.bias), *inputs)
-            normed = add_to_stream(mixed, layer.mixer_out.weight, spec, layer.post_attention_layernorm)
+            normed = add_output(mixed, layer.mixer_out.weight, spec, layer.post_attention_layernorm)
             activated = project(normed, layer.gate_up.weight, gated=True)
-            normed = add_to_stream(activated, layer.down.weight, spec, next_norm)
+            normed = add_output(activated, layer.down.weight, spec, next_norm)
         return self._decoder.norm(x)

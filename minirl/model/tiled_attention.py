@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from minirl.model.architecture import AttentionSpec
+from minirl.model.attention import Groups
 from minirl.utils.memory import to_device
 
 QUERY_ROWS, KEYS = 128, 64  # in a tile of each kind
+QUERY_FIELDS, KEY_FIELDS = 5, 4  # the numbers that describe one
 _ROWS_FOR_KEYS = 2048  # a whole group sees its prefix, which would be too much work for one program
 
 
@@ -38,8 +40,7 @@ class _Run(NamedTuple):
 
 
 class TiledAttention:
-    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], heads_per_key: int, device: torch.device) -> None:
-        """Each group is (the length of its prefix, the lengths of its suffixes)."""
+    def __init__(self, groups: Groups, heads_per_key: int, device: torch.device) -> None:
         runs = list(_runs(groups))
         self.query_tiles = to_device(_query_tiles(runs, heads_per_key).ravel(), device)
         self.key_tiles = to_device(_key_tiles(runs, heads_per_key).ravel(), device)
@@ -48,7 +49,7 @@ class TiledAttention:
         return _attend(q, k, v, self.query_tiles, self.key_tiles)[0]
 
 
-def _runs(groups: Sequence[tuple[int, Sequence[int]]]) -> Iterator[_Run]:
+def _runs(groups: Groups) -> Iterator[_Run]:
     start = 0
     for prefix_length, suffix_lengths in groups:
         prefix_start, start = start, start + prefix_length

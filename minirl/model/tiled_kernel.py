@@ -10,14 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from minirl.model.tiled_attention import KEYS, QUERY_ROWS
+from minirl.model.tiled_attention import KEY_FIELDS, KEYS, QUERY_FIELDS, QUERY_ROWS
 
+_QUERY_FIELDS, _KEY_FIELDS = tl.constexpr(QUERY_FIELDS), tl.constexpr(KEY_FIELDS)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, query_tiles: Tensor) -> tuple[Tensor, Tensor]:
     output, logsumexp = torch.empty_like(q), q.new_empty(q.shape[0] * q.shape[1], dtype=torch.float32)
-    grid = (len(query_tiles) // 5 * k.shape[1],)
+    grid = (len(query_tiles) // QUERY_FIELDS * k.shape[1],)
     options = _options(q.device, h100_stages=2)
     _forward[grid](q, k, v, output, logsumexp, query_tiles, *_sizes(q, k), QUERY_ROWS, 64, **options)
     return output, logsumexp
@@ -37,10 +38,10 @@ def backward(
     dq, delta = torch.empty_like(q), torch.empty_like(logsumexp)
     dk, dv = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
     shared = q, k, v, upstream, logsumexp, delta
-    grid = (len(query_tiles) // 5 * k.shape[1],)
+    grid = (len(query_tiles) // QUERY_FIELDS * k.shape[1],)
     block, options = 32 if q.shape[2] > 64 else 64, _options(q.device, h100_stages=3)
     _query_gradient[grid](*shared, output, dq, query_tiles, *_sizes(q, k), QUERY_ROWS, block, **options)
-    grid = (len(key_tiles) // 4 * k.shape[1],)
+    grid = (len(key_tiles) // KEY_FIELDS * k.shape[1],)
     _key_gradients[grid](*shared, dk, dv, key_tiles, *_sizes(q, k), KEYS, 64, num_warps=4, num_stages=2)
     return dq, dk, dv
 
@@ -61,9 +62,9 @@ def _sizes(q: Tensor, k: Tensor) -> tuple[int, int, int]:
 
 
 @triton.jit
-def _heads(rows: tl.tensor, kv_heads: tl.constexpr, group: tl.constexpr) -> tl.tensor:
+def _heads(rows: tl.tensor, kv_heads: tl.constexpr, heads_per_key: tl.constexpr) -> tl.tensor:
     """Return where this program's rows lie among all T * H heads."""
-    return rows + (rows // group * (kv_heads - 1) + tl.program_id(0) % kv_heads) * group
+    return rows + (rows // heads_per_key * (kv_heads - 1) + tl.program_id(0) % kv_heads) * heads_per_key
 
 
 @triton.jit
@@ -72,31 +73,30 @@ def _channels(heads: tl.tensor, d: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _query_tile(tiles: tl.tensor, kv_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr) -> tl.tuple:
-    """Return the rows' heads and their positions in their sequence, and that sequence's extents.
+def _query_tile(tiles: tl.tensor, kv_heads: tl.constexpr, heads_per_key: tl.constexpr, size: tl.constexpr) -> tl.tuple:
+    """Return the rows' heads, their positions in their sequence, the first and the last of those, and its layout.
 
-    Those are the prefix's start and length, what the suffix's positions are shifted by in the pack, and the positions
-    of the first and the last row.
+    That is the prefix's start and length, and what the suffix's positions are shifted by in the pack.
     """
-    tile = tiles + 5 * (tl.program_id(0) // kv_heads)
-    first, last, prefix_start, prefix_length = (
-        tl.load(tile),
-        tl.load(tile + 1) - 1,
-        tl.load(tile + 3),
-        tl.load(tile + 4),
+    tile = tiles + _QUERY_FIELDS * (tl.program_id(0) // kv_heads)
+    first_row, last_row, start = tl.load(tile), tl.load(tile + 1) - 1, tl.load(tile + 2)
+    prefix_start, prefix_length = tl.load(tile + 3), tl.load(tile + 4)
+    rows, shift = tl.minimum(first_row + tl.arange(0, size), last_row), start - prefix_length
+    first, last = first_row // heads_per_key - shift, last_row // heads_per_key - shift
+    return (
+        _heads(rows, kv_heads, heads_per_key),
+        rows // heads_per_key - shift,
+        first,
+        last,
+        (prefix_start, prefix_length, shift),
     )
-    shift = tl.load(tile + 2) - prefix_length
-    rows = tl.minimum(first + tl.arange(0, size), last)
-    sequence = prefix_start, prefix_length, shift, first // group - shift, last // group - shift
-    return _heads(rows, kv_heads, group), rows // group - shift, sequence
 
 
 @triton.jit
 def _load_keys(
-    k: tl.tensor, v: tl.tensor, positions: tl.tensor, sequence: tl.tuple, kv_heads: tl.constexpr, d: tl.constexpr
+    k: tl.tensor, v: tl.tensor, positions: tl.tensor, layout: tl.tuple, kv_heads: tl.constexpr, d: tl.constexpr
 ) -> tl.tuple:
-    prefix_start, prefix_length, shift, _, last = sequence
-    positions = tl.minimum(positions, last)
+    prefix_start, prefix_length, shift = layout
     tokens = positions + tl.where(positions < prefix_length, prefix_start, shift)
     places = _channels(tokens * kv_heads + tl.program_id(0) % kv_heads, d)
     return tl.load(k + places), tl.load(v + places)
@@ -111,21 +111,21 @@ def _forward(
     logsumexp: tl.tensor,
     tiles: tl.tensor,
     kv_heads: tl.constexpr,
-    group: tl.constexpr,
+    heads_per_key: tl.constexpr,
     d: tl.constexpr,
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    heads, own_positions, sequence = _query_tile(tiles, kv_heads, group, size)
+    heads, query_positions, first_query, last_query, layout = _query_tile(tiles, kv_heads, heads_per_key, size)
     queries, scale = tl.load(q + _channels(heads, d)), _LOG2_E / d**0.5
     row_max, row_sum = tl.full([size], -1e30, tl.float32), tl.zeros([size], tl.float32)
     acc = tl.zeros([size, d], tl.float32)
-    for first in range(0, sequence[4] + 1, block):
+    for first in range(0, last_query + 1, block):
         positions = first + tl.arange(0, block)
-        keys, values = _load_keys(k, v, positions, sequence, kv_heads, d)
+        keys, values = _load_keys(k, v, tl.minimum(positions, last_query), layout, kv_heads, d)
         scores = tl.dot(queries, tl.trans(keys))
-        if first + block > sequence[3]:
-            scores = tl.where(positions[None, :] <= own_positions[:, None], scores, -float("inf"))
+        if first + block > first_query:
+            scores = tl.where(positions[None, :] <= query_positions[:, None], scores, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(scores, axis=1) * scale)
         p = tl.exp2(scores * scale - new_max[:, None])
         alpha = tl.exp2(row_max - new_max)
@@ -148,25 +148,25 @@ def _query_gradient(
     dq: tl.tensor,
     tiles: tl.tensor,
     kv_heads: tl.constexpr,
-    group: tl.constexpr,
+    heads_per_key: tl.constexpr,
     d: tl.constexpr,
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     """This also writes `delta`, each row's sum of p dp, which the keys' gradients need too."""
-    heads, own_positions, sequence = _query_tile(tiles, kv_heads, group, size)
+    heads, query_positions, first_query, last_query, layout = _query_tile(tiles, kv_heads, heads_per_key, size)
     places, scale = _channels(heads, d), _LOG2_E / d**0.5
     queries, do, row_logsumexp = tl.load(q + places), tl.load(upstream + places), tl.load(logsumexp + heads)
     row_delta = tl.sum(tl.load(output + places).to(tl.float32) * do.to(tl.float32), axis=1)
     tl.store(delta + heads, row_delta)
     acc = tl.zeros([size, d], tl.float32)
-    for first in range(0, sequence[4] + 1, block):
+    for first in range(0, last_query + 1, block):
         positions = first + tl.arange(0, block)
-        keys, values = _load_keys(k, v, positions, sequence, kv_heads, d)
+        keys, values = _load_keys(k, v, tl.minimum(positions, last_query), layout, kv_heads, d)
         scores, dp = tl.dot(queries, tl.trans(keys)), tl.dot(do, tl.trans(values))
         p = tl.exp2(scores * scale - row_logsumexp[:, None])
-        if first + block > sequence[3]:
-            p = tl.where(positions[None, :] <= own_positions[:, None], p, 0.0)
+        if first + block > first_query:
+            p = tl.where(positions[None, :] <= query_positions[:, None], p, 0.0)
         acc = tl.dot((p * (dp - row_delta[:, None])).to(keys.dtype), keys, acc)
     tl.store(dq + places, acc * d**-0.5)
 
@@ -183,13 +183,13 @@ def _key_gradients(
     dv: tl.tensor,
     tiles: tl.tensor,
     kv_heads: tl.constexpr,
-    group: tl.constexpr,
+    heads_per_key: tl.constexpr,
     d: tl.constexpr,
     size: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     """Here the scores are transposed: [keys, rows]."""
-    tile = tiles + 4 * (tl.program_id(0) // kv_heads)
+    tile = tiles + _KEY_FIELDS * (tl.program_id(0) // kv_heads)
     first_key, end_key, first_row, end_row = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     tokens = first_key + tl.arange(0, size)
     places = _channels(tl.minimum(tokens, end_key - 1) * kv_heads + tl.program_id(0) % kv_heads, d)
@@ -197,11 +197,11 @@ def _key_gradients(
     key_acc, value_acc = tl.zeros([size, d], tl.float32), tl.zeros([size, d], tl.float32)
     for first in range(first_row, end_row, block):
         rows = first + tl.arange(0, block)
-        heads = _heads(tl.minimum(rows, end_row - 1), kv_heads, group)
+        heads = _heads(tl.minimum(rows, end_row - 1), kv_heads, heads_per_key)
         queries, do = tl.load(q + _channels(heads, d)), tl.load(upstream + _channels(heads, d))
         p = tl.exp2(tl.dot(keys, tl.trans(queries)) * scale - tl.load(logsumexp + heads)[None, :])
-        if first < end_key * group or first + block > end_row:
-            p = tl.where(tokens[:, None] * group <= tl.where(rows < end_row, rows, -1)[None, :], p, 0.0)
+        if first < end_key * heads_per_key or first + block > end_row:
+            p = tl.where(tokens[:, None] * heads_per_key <= tl.where(rows < end_row, rows, -1)[None, :], p, 0.0)
         value_acc = tl.dot(p.to(do.dtype), do, value_acc)
         ds = p * (tl.dot(values, tl.trans(do)) - tl.load(delta + heads)[None, :])
         key_acc = tl.dot(ds.to(queries.dtype), queries, key_acc)

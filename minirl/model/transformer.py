@@ -155,7 +155,10 @@ class Decoder(nn.Module):
         attention: Attention | Sequence[Mixing],
         routing: Routing | None = None,
     ) -> Tensor:
-        """Return hidden states [T, D] for tokens [T] at positions [T]. Layers share an attention or have one each."""
+        """Return hidden states [T, D] for tokens [T] at positions [T]. Layers share an attention or have one each.
+
+        On a GPU, a small batch's decode step goes through `small_batch.py` in place of this.
+        """
         x, specs, routing = self.embed(tokens), self.model_config.layers, routing or Routing()
         for layer, spec, inputs in zip(self.layers, specs, self.mixer_inputs(positions, attention), strict=True):
             x = routing.run(layer, x, *inputs) if spec.experts else layer(x, *inputs)

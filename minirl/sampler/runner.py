@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from minirl.model.attention import GatheredAttention, uses_flash
+from minirl.model.attention import GatheredAttention, keys_seen_after, uses_flash
 from minirl.model.compiling import DECODING_OPTIONS, compile_layers
 from minirl.model.head import matmul_fp32
 from minirl.model.inference import InferenceModel
@@ -109,7 +109,8 @@ class Runner:
         compiled = self.uses_graphs and len(tokens) >= _COMPILE_PREFILL_FROM
         with torch.compiler.set_stance("default" if compiled else "force_eager"):
             self._model.module.model(tokens, positions, mixing, routing)
-        return round(self._model.model_config.flops(len(tokens), 0, attention.keys_seen))
+        keys_seen = sum(keys_seen_after(chunk.first_position, len(chunk.tokens)) for chunk in chunks)
+        return round(self._model.model_config.flops(len(tokens), 0, keys_seen))
 
     def feed(self, tokens: dict[int, int]) -> None:
         """Set the tokens that decoding starts from. They are keyed by the first slot of their extent."""

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +8,9 @@ import torch
 from minirl.engine import packing
 from minirl.engine.packing import KEYS_PER_TOKEN
 from minirl.episode import Episode, Episodes, Ragged, Sequences
+from minirl.model import mixing
 from minirl.model.attention import PackedAttention
+from tests import tiny
 
 CPU = torch.device("cpu")
 
@@ -112,3 +115,17 @@ def test_sequences_that_are_scored_at_their_ends_are_packed_whole(group):
     prefix, *parts = batch.tokens.split([shared, *lengths])
     assert [prefix.tolist() + part.tolist() for part in parts] == group
     assert batch.output_index.tolist() == (shared + np.cumsum(lengths) - 1).tolist()
+
+
+def test_a_group_is_split_for_its_keys_only_if_attention_copies_them(folder, monkeypatch):
+    episodes, model_config = Episodes.of(make_group(0, 4000, [200] * 16)), tiny.model_config_of(folder)
+
+    def micro_batches(model_config):
+        return len(packing.balance(episodes, range(16), 1, 8192, copies_keys=mixing.copies_keys(model_config, CPU))[0])
+
+    assert micro_batches(model_config) == 3
+    monkeypatch.setattr(mixing, "uses_flash", lambda _: True)
+    assert micro_batches(model_config) == 1
+    first, last = model_config.layers
+    with_a_window = replace(last, mixer=replace(last.mixer, sliding_window=7))
+    assert micro_batches(replace(model_config, layers=(first, with_a_window))) == 3

@@ -8,7 +8,7 @@ import torch
 
 from minirl.engine.packing import pack, with_routes
 from minirl.episode import Episode, Episodes
-from minirl.model.attention import DecodeAttention, PackedAttention, key_slots, plan_reads
+from minirl.model.attention import DecodeAttention, key_slots, keys_to_read
 from minirl.model.compiling import compile_layers
 from minirl.model.head import Softmax
 from minirl.model.mixing import for_training
@@ -48,7 +48,7 @@ def errors(folder, device, groups, shift_completions=False):
     if shift_completions:
         batch.positions[batch.output_index] += 1
     softmax = Softmax(0.7, range(len(tiny.WORDS)), tiny.VOCABULARY, device)
-    attention = for_training(model.model.model_config, PackedAttention(batch.layout, device))
+    attention = for_training(model.model.model_config, batch.layout, device)
     [logprobs] = model(
         batch.tokens, batch.positions, attention, batch.output_index, batch.targets, softmax, batch.routing
     )
@@ -90,7 +90,7 @@ def test_the_decoding_kernel_equals_its_plain_twin(heads, kv_heads, d, dtype, wi
         keys, values = torch.randn(2, int(starts[0] + lengths[0]), kv_heads, d, device="cuda", dtype=dtype)
         keys[starts - 1] = values[starts - 1] = keys[101] = values[101] = torch.nan
         q, k, v = (2 * torch.randn(len(lengths), n, d, device="cuda", dtype=dtype) for n in (heads, kv_heads, kv_heads))
-        attend = DecodeAttention(keys, values, spans, plan_reads(spans, kv_heads))
+        attend = DecodeAttention(keys, values, spans, keys_to_read(spans, kv_heads))
         ours, again = attend(q, k, v, window), attend(q, k, v, window)  # as the next layer would
         expected = DecodeAttention(keys.double(), values.double(), spans, key_slots(spans))(
             q.double(), k.double(), v.double(), window

@@ -26,7 +26,7 @@ def test_layers_compile_once_however_long_a_micro_batch_is(folder, tmp_path):
     compile_layers(decoder.layers, device)
     with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
         for length in (6000, 4000, 300, 20_000):
-            attention = for_training(decoder.model_config, PackedAttention([(50, [length - 70, 20])], device))
+            attention = for_training(decoder.model_config, [(50, [length - 70, 20])], device)
             positions = torch.arange(length, device=device)
             decoder(positions % tiny.VOCABULARY, positions, attention).sum().backward()
     assert decoder.embed_tokens.weight.grad.any()

@@ -16,7 +16,6 @@ from minirl.engine.packing import pack
 from minirl.engine.sharded import forward
 from minirl.episode import Episode, Episodes
 from minirl.model import delta_rule, fla_scan
-from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
 from minirl.model.mixing import for_training
 from minirl.model.recurrence import DecodeRecurrence, PackedRecurrence
@@ -111,10 +110,7 @@ def test_a_changed_token_moves_only_what_follows_it_in_its_own_sequences(folder)
 
     def moved_by(index):
         changed = tokens.index_fill(0, torch.tensor(index), len(tiny.WORDS))
-        before, after = (
-            model(x, positions, for_training(model.model_config, PackedAttention(layout, CPU)))
-            for x in (tokens, changed)
-        )
+        before, after = (model(x, positions, for_training(model.model_config, layout, CPU)) for x in (tokens, changed))
         return (before != after).any(dim=1).nonzero().flatten().tolist()
 
     for index, end in [(3, 107), (74, 75), (75, 77), (106, 107), (107, 116), (117, 123), (118, 119)]:

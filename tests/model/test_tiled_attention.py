@@ -56,7 +56,7 @@ def output_and_gradients(attention, q, k, v, upstream):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("heads", "kv_heads", "d"), [(12, 2, 128), (9, 3, 64), (4, 4, 16), (20, 1, 32)])
+@pytest.mark.parametrize(("heads", "kv_heads", "d"), [(14, 2, 128), (9, 3, 64), (4, 4, 16), (20, 1, 32)])
 def test_the_kernels_equal_the_plain_form_in_fp64(heads, kv_heads, d, dtype):
     for groups in [*PACKS[1:], [(700, [1300, 10])]]:
         tensors = inputs(groups, heads, kv_heads, d, dtype)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from minirl.model.attention import PackedAttention
 from minirl.model.compiling import compile_layers
 from minirl.model.fusing import fuse_layers
 from minirl.model.mixing import for_training
@@ -27,7 +26,7 @@ def logit_error(folder, device, fuse=False, shift_from=None):
     hidden = model.model(
         tokens.to(device),
         positions.to(device),
-        for_training(model.model.model_config, PackedAttention([(0, [len(tokens)])], device)),
+        for_training(model.model.model_config, [(0, [len(tokens)])], device),
     )
     return tiny.error(
         model.head_input(hidden) @ model.head_weight.T, tiny.load_reference(folder)(tokens[None]).logits[0]

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from minirl.engine.learner import Learner
 from minirl.engine.optimizer import Optimizer
 from minirl.engine.sharded import ShardedModel
-from minirl.model.attention import PackedAttention
+from minirl.model import attention
 from minirl.report.speed import ACCOUNTS
 from minirl.rollout.rewards import RewardCalls
 from minirl.sampler.runner import Runner
@@ -47,7 +47,7 @@ def test_flops_equal_torchs_count_for_transformers(folder):
     rotation = sum(count for name, count in by_module.items() if name.endswith("rotary_emb"))
     keys_seen = length**2  # transformers masks afterwards
     assert model_config.flops(length, length, keys_seen) == by_module["Global"] - rotation
-    assert PackedAttention([(3, [2, 1])], torch.device("cpu")).keys_seen == (1 + 2 + 3) + (4 + 5) + 4
+    assert attention.keys_seen([(3, [2, 1])]) == (1 + 2 + 3) + (4 + 5) + 4
 
 
 def test_a_steps_flops_are_three_times_its_forward_pass(train, folder, tmp_path):
