@@ -1,7 +1,7 @@
 import contextlib
-import functools
 import gc
 import json
+import os
 import re
 import sys
 import tomllib
@@ -12,30 +12,31 @@ import transformers
 from huggingface_hub import constants
 
 from minirl.cli import main
-from minirl.report import speed
-from minirl.report.reporter import Reporter
 from minirl.utils.errors import UserError
 from minirl.utils.phases import watched_by
 from minirl.watchdog.progress import progress
 
 pytest.register_assert_rewrite("tests.tiny", "tests.engine.audit", "tests.engine.faults")
-from tests import tiny  # noqa: E402
+from tests import forked_workers, shortcuts, tiny  # noqa: E402
 from tests.hub import Hub  # noqa: E402
 
 torch.set_num_threads(1)  # the models are tiny, and tests run side by side
 transformers.logging.disable_progress_bar()
-speed._matmul_flops = functools.cache(speed._matmul_flops)  # or each of a thousand runs would measure the machine
 LONG = "max_new_tokens = 20"  # as the tiny recipe has it
+TESTS_OF_WORKERS = {"functions", "watchdog", "released", "test_rewards.py", "test_secrets.py", "test_code_recipe.py"}
 
 
 def pytest_configure(config):
     if config.option.markexpr == "gpu" and not torch.cuda.is_available():
         raise pytest.UsageError(f"-m gpu asks for the GPU tests, but torch {torch.__version__} sees no GPU.")
+    # A thread that wakes then waits for its turn. Otherwise gloo's takes the core from the one that holds its lock, and
+    # spins. Every process that a test starts inherits this.
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all of torch and transformers
-    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
@@ -43,10 +44,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    """They take longer to draw than a tiny run takes to train."""
-    monkeypatch.setattr(Reporter, "draw_curves", lambda self: None)
+@pytest.fixture(autouse=True, scope="session")
+def quick_runs():
+    shortcuts.take()
 
 
 class Unwatched(contextlib.ExitStack):
@@ -66,6 +66,13 @@ def no_watchdog(request, monkeypatch):
     """Its process costs as much as a tiny run in this one. Jobs under torchrun always have it, and so do GPU tests."""
     if not request.node.get_closest_marker("gpu") and request.path.parent.name not in ("watchdog", "released"):
         monkeypatch.setattr("minirl.watchdog.heartbeat.Heartbeat", lambda *_: Unwatched())
+
+
+@pytest.fixture(autouse=True)
+def fresh_workers(request, monkeypatch):
+    """Most tests fork their workers. In these, each is a new interpreter, exactly as a user's is."""
+    if {request.path.parent.name, request.path.name} & TESTS_OF_WORKERS or request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv(forked_workers.FRESH, "1")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

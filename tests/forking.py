@@ -13,6 +13,8 @@ import sys
 import threading
 import traceback
 
+from tests import shortcuts
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch._dynamo", "torch.distributed.run", "minirl.cli", "minirl.build"])
 
@@ -38,13 +40,11 @@ def _agent(arguments, cwd, environment, log):
     import torch.distributed.run
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
-    from minirl.report.reporter import Reporter
-
     gc.freeze()  # a collection would touch, and so copy, every page of the process that it is forked from
     os.chdir(cwd)
+    os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    Reporter.draw_curves = lambda self: None  # as in conftest.py
     file = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(file, 1)
     os.dup2(file, 2)
@@ -65,7 +65,9 @@ def _run(arguments, environment):
     torch.set_num_threads(1)  # a fork loses torch's thread pool, and autograd's threads would race to make another
     os.setsid()
     os.closerange(3, 4096)  # or the store's socket would outlive torchrun
+    os.environ.clear()
     os.environ.update(environment)
+    shortcuts.take()
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
