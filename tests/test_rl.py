@@ -96,19 +96,19 @@ def test_evaluating_does_not_change_training(train):
     assert train("--run.eval-every", 1).samples == train("--data.eval", name="without").samples
 
 
-def test_sampling_settings_in_the_models_folder_are_ignored(train, folder, tmp_path):
+def test_sampling_settings_in_the_models_folder_are_ignored(train, unbroken, folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     settings = {"do_sample": True, "top_k": 1, "repetition_penalty": 3.0, "temperature": 0.1}
     (copy / "generation_config.json").write_text(json.dumps(settings))
-    assert train("--model.path", copy).samples == train(name="plain").samples
+    assert train("--model.path", copy).samples == unbroken().samples
 
 
-def test_sampled_ids_are_trained_on_though_their_text_encodes_to_others(train, folder, tmp_path, edit_json):
+def test_sampled_ids_are_trained_on_though_their_text_encodes_to_others(train, unbroken, folder, tmp_path, edit_json):
     copy = shutil.copytree(folder, tmp_path / "copy")
     edit_json(copy / "tokenizer.json", decoder={"type": "Fuse"})  # "w9" and "w10" now decode to "w9w10"
     run = train("--model.path", copy)
     assert " " not in run.samples[0]["completion"]
-    assert torch.equal(run.change_from(folder), train(name="plain").change_from(folder))
+    assert torch.equal(run.change_from(folder), unbroken().change_from(folder))
 
 
 def test_small_updates_to_a_bf16_checkpoint_accumulate(train, tmp_path, device):
