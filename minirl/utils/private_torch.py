@@ -47,8 +47,9 @@ def avoid_recompiling() -> None:
     """Set the compiler so that a layer's graph serves any number of tokens."""
     torch.fx.experimental._config.use_duck_shape = False  # or two sizes that are equal by chance stay tied
     torch._dynamo.config.specialize_float = True
-    # Otherwise a norm's two gradients share a kernel only from 4,096 tokens on, and fewer compile everything again.
-    torch._inductor.config.triton.mix_order_reduction_non_strict_mode = True
+    # This fusion holds only from 4,096 tokens on, so the first shorter micro-batch would compile everything again.
+    # Its non-strict mode has no such limit, but torch 2.11 then writes a wrong slice for Qwen3.5's layers.
+    torch._inductor.config.triton.mix_order_reduction = False
 
 
 def local(tensor: Tensor) -> Tensor:
