@@ -3,7 +3,8 @@
     python bench/turns.py [--workload math] [--section.key=VALUE ...]
 
 Either way, each of 128 episodes samples 4,096 tokens and is given about 2,048 in instant replies. The script makes each
-turn end after its share of those, and nothing else does. It exits with 1 if 32 turns take over 1.3 times as long.
+turn end after its share of those, and nothing else does. Each is a run's first step, after a run of short turns has
+compiled everything. It exits with 1 if 32 turns take over 1.3 times as long.
 """
 
 import argparse
@@ -27,7 +28,7 @@ TURNS, PROMPTS, SAMPLED, OBSERVED, MOST_RATIO = (4, 32), 16, 4096, 2048, 1.3
 TEMPLATE_TOKENS = 4  # around a reply
 
 
-def measure(turns: int, flags: list[str]) -> dict[str, Any]:
+def measure(turns: int, flags: list[str], sampled: int) -> dict[str, Any]:
     extend, words = Scheduler._extend, OBSERVED // (turns - 1) - TEMPLATE_TOKENS
 
     def ending_turns_by_count(sampler: Scheduler, episode: Episode, *results: Any) -> None:
@@ -36,7 +37,7 @@ def measure(turns: int, flags: list[str]) -> dict[str, Any]:
         episode.finish = episode.finish and "stop"
 
     own = {"rollout.prompts-per-step": PROMPTS, "rollout.max-new-tokens": SAMPLED + OBSERVED + 1}
-    own |= {"environment.max-turns": turns, "environment.max-turn-tokens": SAMPLED // turns}
+    own |= {"environment.max-turns": turns, "environment.max-turn-tokens": sampled // turns}
     own |= {"environment.function": f"{BENCH / 'reward.py'}:reply", "reward.arguments": f"words={words}"}
     with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(sys.stderr):
         with mock.patch.object(Scheduler, "_extend", ending_turns_by_count):
@@ -56,11 +57,13 @@ def main() -> None:
     parser.add_argument("--workload", choices=RL_WORKLOADS, default="math")
     parser.add_argument("--folder", type=Path, default=Path("runs/bench"), help="where workloads are kept")
     args, overrides = parser.parse_known_args()
-    flags = settings(args.workload, args.folder, steps=2)  # the first warms up
+    flags = settings(args.workload, args.folder, steps=1)
     flags = [flag for flag in flags if not flag.startswith(("--rollout.prompts-per-step", "--rollout.max-new-tokens"))]
+    flags += overrides
+    measure(TURNS[0], flags, sampled=max(SAMPLED // 32, TURNS[0]))
     seconds = []
     for turns in TURNS:
-        print(json.dumps(result := measure(turns, [*flags, *overrides])), flush=True)
+        print(json.dumps(result := measure(turns, flags, SAMPLED)), flush=True)
         seconds.append(result["seconds"])
     if (ratio := seconds[1] / seconds[0]) > MOST_RATIO:
         sys.exit(f"{TURNS[1]} turns take {ratio:.2f} times as long as {TURNS[0]}.")
