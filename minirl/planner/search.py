@@ -55,14 +55,11 @@ def _with_room_to_evaluate(setup: Setup, plan: Plan) -> list[Plan]:
 
 def _fastest(setup: Setup, leanest: Plan) -> Plan:
     """Return the fastest plan that fits, given that the `leanest` does."""
-    # Supervised steps vary in size, and a usual one may need fewer micro-batches than the largest.
-    usual = replace(setup, step_tokens=min(setup.step_tokens, setup.config.data.tokens_per_step))
-    steps = [setup] if setup.samples else [setup, usual]
 
     def cost(plan: Plan) -> tuple[float, int, int]:
         """A wider batch also speeds up evaluation, and a larger cache those partial rollouts that outrun the mean."""
         cache_tokens = plan.kv_pool_tokens if setup.config.rollout.extra_groups else 0
-        return sum(sum(step_seconds(step, plan).values()) for step in steps), -plan.decode_batch, -cache_tokens
+        return sum(step_seconds(setup, plan).values()), -plan.decode_batch, -cache_tokens
 
     # Of equally fast plans, the leaner comes first. Checkpointing only slows one down, so few need trying.
     best, best_cost = leanest, (math.inf, 0, 0)

@@ -218,13 +218,6 @@ def test_settings_that_are_given_stand(plan):
     assert plan("1.5b", f"--gpus 16 --loss.kl-coef 0.1 {flags}")["system"] == given
 
 
-@pytest.mark.parametrize(("gpus", "expected"), [(1, 16384), (8, 6144)])
-def test_a_supervised_run_gets_the_fewest_micro_batches_in_a_usual_step_and_in_the_largest(plan, gpus, expected):
-    """A rank usually has 32,768 or 4,096 tokens, and at most a thirty-second more."""
-    flags = f"--algorithm sft --data.tokens-per-step 32768 --data.max-tokens 1024 --gpus {gpus}"
-    assert plan("1.5b", flags)["system"]["micro_batch_tokens"] == expected
-
-
 def test_the_head_keeps_its_logits_only_where_that_saves_a_product_and_fits(plan):
     def chosen(flags):
         return plan("1.5b", f"--rollout.max-new-tokens 1024 {flags}")["system"]["head_logits"]
