@@ -18,7 +18,7 @@ import torch
 from launch import BENCH, as_ppo, run, settings
 from profile_summary import summarise
 
-TRL_SFT_TOKENS_PER_SECOND, TRL_SFT_GIB = 37_612, 60.7  # by trl_baseline.py
+TRL_SFT_GIB = 60.7  # by trl_baseline.py
 LEAST_BUSY = 0.9
 # None occurs, so the work stays the same. But 7% of the tokens could complete the last, and lead to a look at the text.
 STOP_STRINGS = ("</search>", "</answer>", "Question: w2")
@@ -42,18 +42,16 @@ def times_math(factor: float) -> Callable[[Result, dict[str, Result]], bool]:
 CASES = {
     "tiny": Case("tiny"),
     "math": Case(
-        "math", is_within_limit=lambda own, _: own["seconds"] <= 5.2 and own["launch_to_first_step_seconds"] <= 90
+        "math", is_within_limit=lambda own, _: own["seconds"] <= 4.5 and own["launch_to_first_step_seconds"] <= 90
     ),
-    "long": Case("long", is_within_limit=lambda own, _: own["seconds"] <= 10),
-    "reason": Case("reason", least_steps=1),
+    "long": Case("long", is_within_limit=lambda own, _: own["seconds"] <= 7.8),
+    "reason": Case("reason", is_within_limit=lambda own, _: own["seconds"] <= 30, least_steps=1),
     "long-7b": Case("long-7b"),
     "moe": Case("moe"),
     "hybrid": Case("hybrid", is_within_limit=lambda own, _: own["seconds"] <= 9),
     "sft": Case(
         "sft",
-        is_within_limit=lambda own, _: (
-            own["tokens_per_second"] >= 1.2 * TRL_SFT_TOKENS_PER_SECOND and own["peak_gib"] < TRL_SFT_GIB
-        ),
+        is_within_limit=lambda own, _: own["tokens_per_second"] >= 51_000 and own["peak_gib"] < TRL_SFT_GIB,
     ),
     "carried": Case(
         "math",
