@@ -19,7 +19,7 @@ from minirl.utils.memory import to_device
 from minirl.utils.private_torch import flash_attention
 
 Attention = Callable[..., Tensor]  # q [T, H, d], k and v [T, G, d], and maybe a `window` -> [T, H, d]
-Groups = Sequence[tuple[int, Sequence[int]]]  # for each of a pack's, the length of its prefix and those of its suffixes
+Groups = Sequence[tuple[int, Sequence[int]]]  # each group of a pack: its prefix's length, and its suffixes' lengths
 
 
 def within(window: int | None, attention: Any) -> Any:
@@ -39,6 +39,7 @@ def keys_seen(groups: Groups) -> int:
 
 
 def keys_seen_after(earlier: int, queries: int) -> int:
+    """Return `keys_seen` for consecutive queries that follow `earlier` tokens of their sequence."""
     return queries * earlier + queries * (queries + 1) // 2
 
 
@@ -68,6 +69,8 @@ class GatheredAttention:
 
 
 class PackedAttention(GatheredAttention):
+    """Attention for packed groups, in which each suffix sees its group's prefix and itself."""
+
     def __init__(self, groups: Groups, device: torch.device) -> None:
         query_lengths, keys = [], []
         start = 0
@@ -143,7 +146,10 @@ def keys_to_read(spans: Tensor, kv_heads: int) -> Tensor | tuple[Tensor, Tensor]
 
 
 def key_slots(spans: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the slots of each sequence's keys, padded to the longest, and which of them are not padding."""
+    """Return the slots of each sequence's keys, padded to the longest, and which of them are not padding.
+
+    This waits for the GPU.
+    """
     prefix_start, prefix_length, start, length = spans.split(1, dim=1)
     newest = prefix_length + length
     columns = torch.arange(int(newest.max()) + 1, device=spans.device)

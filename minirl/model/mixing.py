@@ -53,14 +53,14 @@ def new_cache(
 
 def for_training(model_config: Architecture, groups: Groups, device: torch.device) -> list[Mixing]:
     """Return each layer's mixing for a pack of groups. All layers of a kind share one."""
+    recurrence = functools.cache(lambda conv_size: PackedRecurrence(groups, conv_size, device))
+    tiled = functools.cache(lambda heads_per_key: TiledAttention(groups, heads_per_key, device))
+    packed = functools.cache(lambda: PackedAttention(groups, device))
 
-    @functools.cache
     def mixing(spec: AttentionSpec | DeltaNetSpec) -> Mixing:
         if isinstance(spec, DeltaNetSpec):
-            return PackedRecurrence(groups, spec.conv_size, device)
-        if _is_tiled(spec, device):
-            return TiledAttention(groups, spec.num_heads // spec.num_kv_heads, device)
-        return PackedAttention(groups, device)
+            return recurrence(spec.conv_size)
+        return tiled(spec.num_heads // spec.num_kv_heads) if _is_tiled(spec, device) else packed()
 
     return [mixing(layer.mixer) for layer in model_config.layers]
 

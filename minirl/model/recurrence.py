@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from minirl.model import delta_rule
-from minirl.model.attention import uses_flash
+from minirl.model.attention import Groups, uses_flash
 from minirl.utils.memory import to_device
 
 
@@ -31,7 +31,7 @@ class Recurrence(Protocol):
 class PackedRecurrence:
     """The recurrence for groups, each given as (the length of its prefix, the lengths of its suffixes)."""
 
-    def __init__(self, groups: Sequence[tuple[int, Sequence[int]]], conv_size: int, device: torch.device) -> None:
+    def __init__(self, groups: Groups, conv_size: int, device: torch.device) -> None:
         prefixes, suffixes, owners, windows = [], [], [], []
         start, tail_size = 0, conv_size - 1
         for number, (prefix_length, suffix_lengths) in enumerate(groups):

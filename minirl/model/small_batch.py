@@ -32,7 +32,7 @@ def largest_small_batch(model_config: Architecture, dtype: torch.dtype, device: 
 
 
 def _is_covered(layer: LayerSpec) -> bool:
-    """Return whether the layer is Llama's, apart from what is named here. A new field has to keep its default."""
+    """Return whether the layer is Llama's, but for the fields named here. All others must have their defaults."""
     covered = LayerSpec(
         layer.hidden_size,
         layer.intermediate_size,
