@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from minirl.engine.direct_linear import make_direct
 from minirl.utils.private_torch import local
 
 
@@ -19,15 +20,28 @@ class DirectGradients:
     FSDP2 makes those weights in a unit's first gather, and keeps them from then on.
     """
 
-    def __init__(self, model: nn.Module, units: list[nn.Module], masters: Mapping[str, nn.Parameter]) -> None:
+    def __init__(
+        self, model: nn.Module, layers: list[nn.Module], masters: Mapping[str, nn.Parameter], in_products: bool
+    ) -> None:
+        """If `in_products`, the layers' matrices add their own gradients, as in `direct_linear.py`."""
         self._masters, self._unhooked = masters, set(masters)
         self._prefixes = {module: name for name, module in model.named_modules()}
-        self._first_forward = {unit: unit.register_forward_pre_hook(self._hook_weights) for unit in units}
+        self._first_forward = {unit: unit.register_forward_pre_hook(self._hook_weights) for unit in [model, *layers]}
         self._moved: set[str] = set()
+        self._linears = make_direct(model) if in_products else {}
+
+    def start_pass(self) -> None:
+        """Take note of the master weights' gradients, which have just been made."""
+        for name, linear in self._linears.items():
+            gradient = self._masters[name].grad
+            assert gradient is not None
+            linear.gradient_sum = local(gradient)
 
     def finish_pass(self) -> None:
         """Check that every weight got a gradient. If a later FSDP2 replaced the weights, their hooks would be lost."""
-        missing = self._masters.keys() - self._moved
+        for linear in self._linears.values():
+            linear.gradient_sum = None
+        missing = self._masters.keys() - self._moved - self._linears.keys()
         self._moved.clear()
         assert not missing, f"No gradient reached {min(missing)}, with torch {torch.__version__}."
 
@@ -45,7 +59,8 @@ class DirectGradients:
 
 def _move_gradient(master: Tensor, name: str, moved: set[str], weight: Tensor) -> None:
     """As a method, this would keep the model in memory for good: Python collects no cycle through such a hook."""
-    assert master.grad is not None and weight.grad is not None
-    local(master.grad).add_(weight.grad)
+    assert master.grad is not None
+    if weight.grad is not None:  # a `DirectLinear` has added its own
+        local(master.grad).add_(weight.grad)
     weight.grad = None
     moved.add(name)

@@ -22,7 +22,7 @@ from minirl.episode import Episodes, MicroBatch, Sequences
 from minirl.model import kept_head
 from minirl.model.architecture import Architecture
 from minirl.model.attention import keys_seen
-from minirl.model.compiling import compile_layers
+from minirl.model.compiling import compile_layers, compiles_on
 from minirl.model.head import Softmax
 from minirl.model.mixing import copies_keys, for_training
 from minirl.model.rounding import ShardRounder
@@ -77,7 +77,8 @@ class ShardedModel:
         set_parameters(self.module, self.whole_base)
         self._direct_gradients = None
         if ranks.world_size == 1:
-            self._direct_gradients = DirectGradients(self.module, [self.module, *layers], self.trainable_parameters())
+            masters = self.trainable_parameters()
+            self._direct_gradients = DirectGradients(self.module, list(layers), masters, compiles_on(ranks.device))
         self._on_host: list[Tensor] = []
         self._rounders: list[ShardRounder] = []
         if config.dtype != torch.float32:
@@ -180,6 +181,8 @@ class ShardedModel:
         """Allocate the gradients here. FSDP2 would do so on its own stream, whose freed memory nothing else can use."""
         for parameter in self.trainable_parameters().values():
             parameter.grad = sharded_zeros(parameter)
+        if self._direct_gradients:
+            self._direct_gradients.start_pass()
 
     def _offload(self) -> None:
         """Free the GPU's copy of a frozen model that stays on the host between its passes."""
