@@ -31,14 +31,14 @@ class DirectGradients:
         self._linears = make_direct(model) if in_products else {}
 
     def start_pass(self) -> None:
-        """Take note of the master weights' gradients, which have just been made."""
+        """Give each `DirectLinear` its master weight's gradient to add to. Those have just been made."""
         for name, linear in self._linears.items():
             gradient = self._masters[name].grad
             assert gradient is not None
             linear.gradient_sum = local(gradient)
 
     def finish_pass(self) -> None:
-        """Check that every weight got a gradient. If a later FSDP2 replaced the weights, their hooks would be lost."""
+        """Take those back, and check that the other weights' hooks ran. A later FSDP2 might replace the weights."""
         for linear in self._linears.values():
             linear.gradient_sum = None
         missing = self._masters.keys() - self._moved - self._linears.keys()

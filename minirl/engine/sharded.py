@@ -78,7 +78,8 @@ class ShardedModel:
         self._direct_gradients = None
         if ranks.world_size == 1:
             masters = self.trainable_parameters()
-            self._direct_gradients = DirectGradients(self.module, list(layers), masters, compiles_on(ranks.device))
+            in_products = compiles_on(ranks.device)  # a CPU computes in fp32, and would gain nothing
+            self._direct_gradients = DirectGradients(self.module, list(layers), masters, in_products)
         self._on_host: list[Tensor] = []
         self._rounders: list[ShardRounder] = []
         if config.dtype != torch.float32:
