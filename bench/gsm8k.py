@@ -86,10 +86,13 @@ def complete(model: Any, tokenizer: Any, prompts: list[list[int]], limit: int) -
 
 
 def judge(path: str | Path, config: Config, rows: list[dict[str, str]], record: Path) -> Marks:
-    """Mark a model's answers, and write them to `record`. Every model computes in fp16, the finer of the two."""
+    """Mark a model's answers, and write them to `record`.
+
+    Every model computes in fp32. In fp16, transformers' Granite 4 comes within 0.1% of overflowing before any training.
+    """
     tokenizer = transformers.AutoTokenizer.from_pretrained(config.model.path, padding_side="left")
-    dtype = torch.float16 if DEVICE == "cuda" else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype).to(DEVICE)
+    torch.backends.cuda.matmul.allow_tf32 = True  # it is as fine as fp16
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(DEVICE)
     chats = [[{"role": "user", "content": f"{row['question']}\n\n{config.data.instruction}"}] for row in rows]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
     completions = complete(model, tokenizer, prompts, config.rollout.max_new_tokens)
