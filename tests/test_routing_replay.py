@@ -80,7 +80,7 @@ def test_the_metric_is_the_share_of_given_experts_that_the_router_would_not_choo
 
 def test_through_preemptions_turns_and_partial_rollouts(train, tmp_path, monkeypatch):
     preempt, preempted = Scheduler._preempt, []
-    monkeypatch.setattr(Scheduler, "_preempt", lambda self: preempted.append(preempt(self)))
+    monkeypatch.setattr(Scheduler, "_preempt", lambda self: preempted.append(self) or preempt(self))
     monkeypatch.setattr("minirl.sampler.scheduler._HEADROOM_TO_ADMIT", 4)
     monkeypatch.setattr("minirl.sampler.kv_cache.MIN_HEADROOM", 2)
     (tmp_path / "turns.py").write_text(TURNS)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from minirl.algorithms import ALGORITHMS, model_settings
 from minirl.checks import settings_warnings
-from minirl.config import Config, RolloutConfig, defaults, flatten, unused_settings
+from minirl.config import Config, defaults, flatten, unused_settings
 from minirl.data.examples import Examples
 from minirl.data.prompts import Prompts
 from minirl.planner.plan import Plan, Setup, meta_model
@@ -116,6 +116,9 @@ def _wastes(totals: Reading, setup: Setup, plan: Plan, reward_capacity: str) -> 
     yield _Waste(totals["reward_wait_seconds"], "waiting for rewards", remedy)
     remedy = "Raise environment.workers, or environment.concurrency if it is async"
     yield _Waste(totals["environment_wait_seconds"], "waiting for the environment", remedy)
+    seconds = totals["prefill_seconds"] * min(totals["evicted_tokens"] / (totals["prefill_tokens"] or 1), 1)
+    remedy = "If memory allows, raise system.kv_pool_tokens"
+    yield _Waste(seconds, "computing keys again that the KV cache had no room for", remedy)
     yield _thin_batch(totals, setup, plan)
 
 
@@ -127,19 +130,12 @@ def _thin_batch(totals: Reading, setup: Setup, plan: Plan) -> _Waste:
     batch = totals["decode_rows"] / (totals["decode_steps"] or 1)
     held_back = {limit: totals[f"held_back_by_{limit}"] for limit in ("decode_batch", "kv_pool_tokens")}
     limit = max(held_back, key=lambda limit: held_back[limit])
+    most_in_flight = rollout.prompts_per_step + rollout.max_extra_groups
     if sum(held_back.values()) > totals["decode_steps"] / 3:
         remedy = f"Others were waiting, so if memory allows, raise system.{limit}"
-    elif rollout.extra_groups:
-        remedy = f"Raise {_limits_on_partial_rollouts(rollout)}, to carry long completions into later steps"
+    elif rollout.extra_groups and rollout.groups_in_flight < most_in_flight:
+        remedy = "Raise rollout.extra_groups, to carry long completions into later steps"
     else:
         remedy = "A higher rollout.prompts_per_step samples more in the time that the longest completion takes"
     what = f"decoding a batch that held {batch:.1f} sequences on average, of {full:.0f}"
     return _Waste(totals["decode_seconds"] * (1 - batch / full), what, remedy)
-
-
-def _limits_on_partial_rollouts(rollout: RolloutConfig) -> str:
-    """Return the settings that have to rise for more groups to be in flight."""
-    if rollout.extra_groups == "auto":
-        return "rollout.max_staleness"
-    is_at_limit = rollout.extra_groups == rollout.max_extra_groups
-    return "rollout.extra_groups and rollout.max_staleness" if is_at_limit else "rollout.extra_groups"

@@ -177,10 +177,8 @@ class Scheduler:
         """Decide which sequences run next, and see that the KV cache has their keys and room for more."""
         admitted = self._admit() if self._waiting else {}
         while not self._cache.allocate([*self._running, *self._kept.extents], self._steps_per_decode):
-            if self._kept:
-                self._kept.evict_oldest()
-            else:
-                self._preempt()
+            evicted = self._kept.evict_oldest() if self._kept else self._preempt()
+            self.counts["evicted_tokens"] += evicted.length
         if admitted:
             self._prefill(admitted)
 
@@ -205,10 +203,11 @@ class Scheduler:
             admitted |= group
         return admitted
 
-    def _preempt(self) -> None:
-        """Send the youngest running sequence back to the front of the waiting queue, which frees its slots."""
-        _, episode = self._running.popitem()
+    def _preempt(self) -> CompletionExtent:
+        """Send the youngest running sequence back to the front of the waiting queue. Return the slots that it frees."""
+        extent, episode = self._running.popitem()
         self._waiting.appendleft([episode])
+        return extent
 
     def _new_extents(self, group: list[Episode]) -> _Batch:
         # The newest token has no slot until it is fed. So the prompt's last one is in each completion's extent.
@@ -234,6 +233,7 @@ class Scheduler:
             for chunks in prefill_batches(admitted, self._capacity.prefill_tokens):
                 with self._recorder.prefill(chunks) if self._recorder else contextlib.nullcontext() as routing:
                     self.counts["flops"] += self._runner.prefill(chunks, routing)
+                self.counts["prefill_tokens"] += sum(len(chunk.tokens) for chunk in chunks)
                 self.check_stop()
             self._runner.feed({extent.start: (e.completion_ids or e.prompt_ids)[-1] for extent, e in admitted.items()})
 

@@ -148,7 +148,7 @@ def test_preempted_and_carried_sequences_equal_unbroken_ones(folder, monkeypatch
 
     unbroken = sampling.generate(sampler(sampling.ROOMY))
     preempt, preempted = Scheduler._preempt, []
-    monkeypatch.setattr(Scheduler, "_preempt", lambda self: preempted.append(preempt(self)))
+    monkeypatch.setattr(Scheduler, "_preempt", lambda self: preempted.append(self) or preempt(self))
     monkeypatch.setattr("minirl.sampler.scheduler._HEADROOM_TO_ADMIT", 4)
     monkeypatch.setattr("minirl.sampler.kv_cache.MIN_HEADROOM", 2)
     tight, episodes, generator = (

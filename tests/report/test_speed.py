@@ -19,9 +19,9 @@ from tests import tiny
 DELAY = 0.3
 
 
-def slow_down(monkeypatch, owner, method):
+def slow_down(monkeypatch, owner, method, seconds=DELAY):
     original = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *arguments: time.sleep(DELAY) or original(*arguments))
+    monkeypatch.setattr(owner, method, lambda *arguments: time.sleep(seconds) or original(*arguments))
 
 
 def test_each_account_has_its_own_time_and_together_they_have_all(train, monkeypatch, device):
@@ -93,9 +93,9 @@ ONE_STEP_STALE = "--rollout.max-new-tokens 400 --rollout.max-staleness 1"
     [
         ("--rollout.max-new-tokens 400", "A higher rollout.prompts_per_step"),
         ("--rollout.max-new-tokens 16384 --system.kv-pool-tokens 20000", "A higher rollout.prompts_per_step"),
-        (f"{ONE_STEP_STALE} --rollout.extra-groups 4", "Raise rollout.extra_groups and rollout.max_staleness,"),
+        (f"{ONE_STEP_STALE} --rollout.extra-groups 4", "A higher rollout.prompts_per_step"),
         (f"{ONE_STEP_STALE} --rollout.extra-groups 1", "Raise rollout.extra_groups,"),
-        (f"{ONE_STEP_STALE} --rollout.extra-groups auto", "Raise rollout.max_staleness,"),
+        (f"{ONE_STEP_STALE} --rollout.extra-groups auto", "A higher rollout.prompts_per_step"),
         ("--rollout.max-new-tokens 100 --system.decode-batch 3", "system.decode_batch"),
         ("--rollout.max-new-tokens 100 --system.kv-pool-tokens 120", "system.kv_pool_tokens"),
     ],
@@ -103,6 +103,16 @@ ONE_STEP_STALE = "--rollout.max-new-tokens 400 --rollout.max-staleness 1"
 def test_a_thin_decode_batch_is_put_down_to_its_cause(train, capsys, flags, setting):
     train(*flags.split(), "--data.eval", "--system.micro-batch-tokens", 512)
     assert setting in capsys.readouterr().out.splitlines()[-2]
+
+
+@pytest.mark.parametrize(("cache_tokens", "evicts"), [(300, True), (5000, False)])
+def test_prefill_is_a_waste_only_if_the_cache_had_no_room(train, tmp_path, monkeypatch, capsys, cache_tokens, evicts):
+    (tmp_path / "talk.py").write_text("def reply(completion): return ' '.join(['w9'] * 60)")
+    slow_down(monkeypatch, Runner, "prefill", seconds=0.1)
+    flags = f"--environment.function {tmp_path}/talk.py:reply --environment.max-turns 4 --rollout.stop w"
+    flags += " --rollout.max-new-tokens 200 --rollout.prompts-per-step 1 --run.steps 1 --data.eval"
+    train(*flags.split(), "--system.kv-pool-tokens", cache_tokens)
+    assert ("keys again that the KV cache had no room for" in capsys.readouterr().out) == evicts
 
 
 def test_a_trace_that_cannot_be_written_is_said_and_stops_nothing(train, tmp_path, capsys):
