@@ -119,8 +119,8 @@ def measure(algorithm: str, count: int, world_size: int, shape: Shape = LARGE) -
     with tempfile.TemporaryDirectory() as folder:
         RankOfMany.folder = Path(folder)
         for rank in range(world_size):
-            theirs = make_episodes(replace(ranks, rank=rank).share(range(count)), shape)
-            header, payload = Episodes.of(theirs).to_bytes()
+            numbers = replace(ranks, rank=rank).share(range(count))
+            header, payload = Episodes.of(make_episodes(numbers, shape)).to_bytes()
             Path(folder, f"{rank}.header").write_bytes(pickle.dumps((header, len(payload))))
             payload.tofile(Path(folder, f"{rank}.bytes"))
         received = sum(path.stat().st_size for path in Path(folder).iterdir())
