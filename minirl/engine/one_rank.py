@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from minirl.engine.direct_linear import make_direct
@@ -20,13 +21,12 @@ class DirectGradients:
     FSDP2 makes those weights in a unit's first gather, and keeps them from then on.
     """
 
-    def __init__(
-        self, model: nn.Module, layers: list[nn.Module], masters: Mapping[str, nn.Parameter], in_products: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, masters: Mapping[str, nn.Parameter], in_products: bool) -> None:
         """If `in_products`, the layers' matrices add their own gradients, as in `direct_linear.py`."""
         self._masters, self._unhooked = masters, set(masters)
         self._prefixes = {module: name for name, module in model.named_modules()}
-        self._first_forward = {unit: unit.register_forward_pre_hook(self._hook_weights) for unit in [model, *layers]}
+        units: list[nn.Module] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._first_forward = {unit: unit.register_forward_pre_hook(self._hook_weights) for unit in units}
         self._moved: set[str] = set()
         self._linears = make_direct(model) if in_products else {}
 
@@ -38,9 +38,10 @@ class DirectGradients:
             linear.gradient_sum = local(gradient)
 
     def finish_pass(self) -> None:
-        """Take those back, and check that the other weights' hooks ran. A later FSDP2 might replace the weights."""
+        """Make each `DirectLinear` let go of its gradient, and check that every other weight's hook has run."""
         for linear in self._linears.values():
             linear.gradient_sum = None
+        # A later FSDP2 might replace the gathered weights, and with them their hooks.
         missing = self._masters.keys() - self._moved - self._linears.keys()
         self._moved.clear()
         assert not missing, f"No gradient reached {min(missing)}, with torch {torch.__version__}."

@@ -79,7 +79,7 @@ class ShardedModel:
         if ranks.world_size == 1:
             masters = self.trainable_parameters()
             in_products = compiles_on(ranks.device)  # a CPU computes in fp32, and would gain nothing
-            self._direct_gradients = DirectGradients(self.module, list(layers), masters, in_products)
+            self._direct_gradients = DirectGradients(self.module, masters, in_products)
         self._on_host: list[Tensor] = []
         self._rounders: list[ShardRounder] = []
         if config.dtype != torch.float32:
