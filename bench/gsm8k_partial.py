@@ -3,69 +3,81 @@
     pip install transformers matplotlib
     python bench/gsm8k_partial.py TRAIN.jsonl TEST.jsonl [--seeds 0 1 2] [--seconds 150] [--section.key=VALUE ...]
 
-The recipe `gsm8k-granite` trains at a constant rate, one run at a time, until its steps have taken the seconds. Those
-include step 1, for which a short run has filled the compiler's cache. Then the exports are judged as in `gsm8k.py`, in
-any format. The script prints JSON lines, whose standard errors are over the seeds. It exits with 1 unless partial
-rollouts lead, by a one-sided t-test at 5%. After a failure, the same command keeps the runs that were finished.
+The recipe `gsm8k-granite` trains at a constant rate, one run at a time, until the seconds have passed. They count from
+the start of step 1, for which a short run has compiled everything. The run's own sampler then answers the test
+questions greedily, and those texts are marked as in `gsm8k.py`, in any format. The script prints a JSON line after each
+run, and then one with the means and their standard errors over the seeds. It exits with 1 unless partial rollouts lead,
+by a one-sided t-test at 5%. After a failure, the same command keeps the runs that were finished.
 """
 
 import argparse
+import gc
 import json
 import shutil
 import statistics
-import subprocess
 import sys
+import time
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from gsm8k import RECIPE, judge
+from gsm8k import RECIPE, mark
 from launch import read_lines
 
-from minirl import recipe
-from minirl.checkpoint.run_folder import RunFolder
-from minirl.cli.export import export_checkpoint
+from minirl import cli, rl
+from minirl.config import Config
 
 WAYS = {"plain": "--rollout.extra-groups=0", "partial": "--rollout.extra-groups=auto"}
-ENDLESS = "--run.steps=100000", "--optim.schedule=constant", "--run.save-every=0", "--data.eval"
+ENDLESS = "--run.steps=100000", "--optim.schedule=constant", "--run.eval-every=0", "--run.keep-checkpoints=0"
 CRITICAL_T = {2: 6.31, 3: 2.92, 4: 2.35, 5: 2.13, 6: 2.02}  # by the number of seeds; more are held to the last
-LEAST_STEPS = 2  # the second is the first to prefill partial rollouts
 
 
-def train_for(seconds: float, flags: list[str], folder: Path) -> dict[str, Any]:
-    """Stop a run, which then saves, once its steps have taken this long. Return how far its checkpoint has got."""
-    command, log = [sys.executable, "-m", "minirl", "train", *flags, f"--run.dir={folder}"], folder / "metrics.jsonl"
-
-    def is_long_enough() -> bool:
-        metrics = read_lines(log)
-        return len(metrics) >= LEAST_STEPS and seconds_in(metrics) >= seconds
-
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
-        for line in run.stdout:
-            print(line, end="", file=sys.stderr, flush=True)
-            if line.startswith("step ") and log.exists() and is_long_enough():
-                run.terminate()
-                run.stdout.read()
-    if not (saved := RunFolder(folder).checkpoints.steps()) or not is_long_enough():
-        sys.exit(f"The run in {folder} has failed.")
-    return {"steps": saved[0], "seconds": round(seconds_in(read_lines(log)[: saved[0]]), 1)}
+class TimeIsUp(Exception):
+    """This ends a run with no checkpoint and no export."""
 
 
-def trained(seconds: float, flags: list[str], folder: Path) -> dict[str, Any]:
-    """Train and export, unless that was done before. Return the steps, their seconds, and the model's folder."""
-    record, asked = folder / "reached.json", {"least_seconds": seconds, "flags": flags}
+def train_for(seconds: float, flags: list[str], folder: Path) -> None:
+    """Begin steps until the seconds have passed, and then evaluate."""
+    train_step, step_starts = rl.train_step, []
+
+    def train_or_end(parts: rl.Parts, config: Config, state: rl.State, step: int) -> Any:
+        step_starts.append(time.perf_counter())
+        if step_starts[-1] - step_starts[0] > seconds:
+            rl.evaluate(parts, config, step - 1)
+            raise TimeIsUp
+        return train_step(parts, config, state, step)
+
+    with mock.patch.object(rl, "train_step", train_or_end), redirect_stdout(sys.stderr), suppress(TimeIsUp):
+        cli.main(["train", *flags, f"--run.dir={folder}"])
+    gc.collect()  # the next run needs the GPU's memory
+
+
+def summarise(folder: Path, answers: list[str]) -> dict[str, Any]:
+    """Return how far a run has got, and the share of the questions that it gets right, at its start and at its end."""
+    steps = [line for line in read_lines(folder / "metrics.jsonl") if line["step"]]
+    samples = read_lines(folder / "eval_samples.jsonl")
+
+    def accuracy(step: int) -> float:
+        texts = [sample["completion"] for sample in samples if sample["step"] == step]
+        return statistics.fmean(mark(texts, answers)["any_format"])
+
+    seconds, tokens = (sum(line[name] for line in steps) for name in ("seconds", "completion_tokens"))
+    progress = {"steps": len(steps), "seconds": round(seconds, 1), "tokens_per_second": round(tokens / seconds)}
+    return progress | {"at_start": accuracy(0), "accuracy": accuracy(len(steps))}
+
+
+def result_of(seconds: float, flags: list[str], folder: Path, answers: list[str]) -> dict[str, Any]:
+    """Train and evaluate, unless that was done before."""
+    record, asked = folder / "result.json", {"seconds": seconds, "flags": flags}
     if not record.exists():
         shutil.rmtree(folder, ignore_errors=True)
-        reached = train_for(seconds, flags, folder) | {"model": str(export_checkpoint(folder, "last", None, "auto"))}
-        shutil.rmtree(folder / "checkpoints")
-        record.write_text(json.dumps([asked, reached]))
-    asked_then, reached = json.loads(record.read_text())
+        train_for(seconds, flags, folder)
+        record.write_text(json.dumps([asked, summarise(folder, answers)]))
+    asked_then, result = json.loads(record.read_text())
     if asked_then != asked:
         sys.exit(f"The run in {folder} had other settings. Give another --output.")
-    return reached
-
-
-def seconds_in(metrics: list[dict[str, float]]) -> float:
-    return sum(step["seconds"] for step in metrics)
+    return result
 
 
 def mean_and_error(values: list[float]) -> tuple[float, float]:
@@ -82,22 +94,20 @@ def main() -> None:
     args, overrides = parser.parse_known_args()
     if len(seeds := sorted(set(args.seeds))) < 2:
         parser.error("it takes two seeds or more")
-    flags = [RECIPE, f"--data.train={args.train}", *ENDLESS, *overrides]
-    config, rows = recipe.parse(flags), read_lines(args.test)
+    flags = [RECIPE, f"--data.train={args.train}", f"--data.eval={args.test}", *ENDLESS, *overrides]
+    answers = [row["answer"] for row in read_lines(args.test)]
 
     for way, flag in WAYS.items():
-        trained(0, [*flags, flag], args.output / f"{way}-warm-up")
-    # All runs come first. The judge would hold on to GPU memory, and a run plans by what is free.
-    runs = {
-        (way, seed): trained(args.seconds, [*flags, flag, f"--run.seed={seed}"], args.output / f"{way}-{seed}")
-        for seed in seeds
-        for way, flag in WAYS.items()
-    }
+        shutil.rmtree(warm_up := args.output / f"{way}-warm-up", ignore_errors=True)
+        train_for(0, [*flags, flag], warm_up)
     accuracies: dict[str, list[float]] = {way: [] for way in WAYS}
-    for (way, seed), reached in runs.items():
-        marks = judge(reached["model"], config, rows, args.output / f"{way}-{seed}" / "answers.json")
-        accuracies[way].append(statistics.fmean(marks["any_format"]))
-        print(json.dumps({"way": way, "seed": seed, **reached, "accuracy": accuracies[way][-1]}), flush=True)
+    for seed in seeds:
+        for way, flag in WAYS.items():
+            result = result_of(
+                args.seconds, [*flags, flag, f"--run.seed={seed}"], args.output / f"{way}-{seed}", answers
+            )
+            accuracies[way].append(result["accuracy"])
+            print(json.dumps({"way": way, "seed": seed} | result), flush=True)
 
     leads = [partial - plain for partial, plain in zip(accuracies["partial"], accuracies["plain"], strict=True)]
     summary = {name: mean_and_error(values) for name, values in (accuracies | {"lead": leads}).items()}

@@ -254,7 +254,7 @@ class RolloutConfig:
     extra_rounds: int = 0
     """Dynamic sampling: the most further rounds of prompts in a step, to replace groups with all rewards equal."""
     extra_groups: Auto | int = 0
-    """Partial rollouts: groups in flight beyond a step's. 0 is off, and auto is all that max_staleness allows."""
+    """Partial rollouts: groups in flight beyond a step's. 0 is off, and auto samples max_staleness steps ahead."""
     max_staleness: int = setting(4, used_if=lambda config: config.rollout.extra_groups != 0)
     """The most steps for which a group stays a partial rollout. Then a step waits for it."""
 

@@ -183,7 +183,7 @@ def _partial_round(parts: Parts, config: Config, state: State, step: int) -> _Ro
     has_enough = quota.watch(local_episodes)
     with phase("rollout"):
         episodes = sample_and_exchange(parts.sampler, parts.functions, ranks, local_episodes, prompts, has_enough)
-    finished, others = flight.split(episodes, ranks.world_size)
+    finished, others = flight.split(episodes, state.partial_rollouts, ranks.world_size)
     finished = with_model_rewards(parts.functions.reward_model_reader, parts.reward_model, finished, prompts)
     return finished, prompts, replace(state, prompts_drawn=flight.new_groups.stop, partial_rollouts=others)
 

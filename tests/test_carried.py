@@ -77,17 +77,33 @@ def test_however_groups_finish_no_group_waits_for_longer_than_the_bound(seed):
             order.sort(key=lambda episode: episode.group + 20 * generator.random())
             while not is_met():
                 order.pop().finish = "stop"  # the oldest tend to finish last
-        finished, carried = flight.split(Episodes.of(episodes), ranks)
+        finished, carried = flight.split(Episodes.of(episodes), carried, ranks)
         assert len(set(finished.groups)) == wanted and all(info.finish for info in finished.infos)
         assert all(step - drawn_in[group] < bound for group in carried.groups)
 
 
-def test_auto_puts_all_in_flight_that_the_bound_allows(train, folder):
-    flags = "--rollout.max-staleness", 2, "--rollout.max-new-tokens", 6, "--run.steps", 4, "--data.eval"
-    automatic = train(*flags, "--rollout.extra-groups", "auto")
-    automatic.assert_same(train(*flags, "--rollout.extra-groups", 8, name="given"), folder, exactly=True)
-    assert automatic.steps[0]["prompts_drawn"] == 12
-    assert [sample["group"] for sample in automatic.samples[::3]] == list(range(16))  # none is chosen by its length
+AUTO = f"{CARRY} --rollout.extra-groups auto --run.steps 5 --data.eval"
+
+
+def test_auto_samples_the_groups_of_several_steps_to_their_end_however_narrow_the_batch(train, folder):
+    run = train(*AUTO.split(), "--system.decode-batch", 6)
+    assert [line["prompts_drawn"] for line in run.steps] == [12, 12, 12, 20, 20]
+    assert [line["staleness"] for line in run.steps] == [line["max_staleness"] for line in run.steps] == [0, 1, 2, 0, 1]
+    assert [sample["group"] for sample in run.samples[::3]] == list(range(20))  # none is chosen by its length
+    run.assert_follows(plain.replay(run, folder), folder)
+    run.assert_same(train(*AUTO.split(), "--system.decode-batch", 36, name="wide"), folder)
+
+
+def test_with_auto_a_group_goes_to_the_sampler_only_when_it_is_drawn_and_when_it_is_trained_on(train, monkeypatch):
+    queues, generate = [], Scheduler.generate
+
+    def noting(self, episodes, *arguments):
+        queues.append(sorted({episode.group for episode in episodes}))
+        return generate(self, episodes, *arguments)
+
+    monkeypatch.setattr(Scheduler, "generate", noting)
+    train(*AUTO.split(), "--rollout.max-new-tokens", 4)
+    assert queues == [list(range(*ends)) for ends in [(0, 12), (4, 8), (8, 12), (12, 20), (16, 20)]]
 
 
 def test_more_extra_groups_than_the_bound_allows_are_refused(train, capsys):

@@ -23,6 +23,7 @@ TURNS = "def reply(completion, turns):\n    return 'w9 w10' if len(turns) < 5 el
 ON_THREE_RANKS = {
     "split": (f"{UNCHANGING} --rollout.prompts-per-step 4 --rollout.group-size 5", "erratic_sampler"),
     "erratic": (f"{UNCHANGING} {PARTIAL} --optim.mini-batches 2 --run.save-every 2", "erratic_sampler"),
+    "auto": (f"{UNCHANGING} {PARTIAL} --rollout.extra-groups auto --run.steps 3", "erratic_sampler"),
     "audited": (f"{PARTIAL} --optim.mini-batches 2 --loss.kl-coef 0.1 --lora.rank 2 --run.steps 2", "record"),
     "few": ("--rollout.prompts-per-step 1 --rollout.group-size 2 --rollout.max-new-tokens 4 --run.steps 1", None),
 }
@@ -107,7 +108,7 @@ def test_replay_can_be_turned_on_in_a_resume(train):
     assert ["routing_mismatch" in line for line in resumed.steps] == [False, False, True, True]
 
 
-@pytest.mark.parametrize("name", ["split", "erratic"])
+@pytest.mark.parametrize("name", ["split", "erratic", "auto"])
 def test_routes_reach_the_rank_that_needs_them(three_ranks, name):
     assert_replayed(tiny.Run(three_ranks / name))
 

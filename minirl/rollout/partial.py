@@ -3,6 +3,9 @@
 The groups go to the ranks in turn, oldest first, unless they have to stay with an environment's instances. A rank stops
 once its share of the step's groups have finished, and among them all that may not be carried again. So it stops by
 counting, never by the clock, and needs no word from the others.
+
+A sequence that is left unfinished has to be prefilled again, which can cost more than the wider batch gains. So with
+`extra_groups = "auto"` none is: one round samples the groups of several, and the next ones only hand those out.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -20,9 +23,9 @@ class Quota:
     groups: frozenset[int]
     """The groups that it samples."""
     count: int
-    """How many of them have to finish."""
+    """How many of them it gives to this round."""
     due_below: int
-    """The groups with lower numbers have to be among those."""
+    """The groups with lower numbers have to finish, however many others have."""
 
     def watch(self, episodes: Sequence[EpisodeInfo]) -> Callable[[], bool]:
         """Return a function that says whether the rank's episodes, as they are by then, meet the quota."""
@@ -56,13 +59,18 @@ class InFlight:
         `max_staleness` rounds later. That limit rises by a step's groups in each round, so no more fall due.
         With 4 groups a step, 8 extra and a staleness of 2, round 1 draws groups 0 to 11, of which 0 to 3 are due in
         it, 4 to 7 in round 2, and 8 to 11 in round 3.
+
+        With `"auto"`, all of a round's groups are due, and it draws none while the oldest carried ones can fill it.
         """
         carried_groups, per_step = sorted(set(carried.groups)), config.prompts_per_step
+        finishes_all = config.extra_groups == "auto"
+        if finishes_all and len(carried_groups) >= per_step:
+            return cls(carried_groups[:per_step], range(prompts_drawn, prompts_drawn), per_step, prompts_drawn)
         groups_done = prompts_drawn - len(carried_groups)
         in_flight = min(config.groups_in_flight, per_step * (1 + steps_left))
         new_groups = range(prompts_drawn, max(prompts_drawn, groups_done + in_flight))
         due_below = groups_done + config.groups_in_flight - per_step * config.max_staleness
-        return cls([*carried_groups, *new_groups], new_groups, per_step, due_below)
+        return cls([*carried_groups, *new_groups], new_groups, per_step, new_groups.stop if finishes_all else due_below)
 
     def quota(self, rank: int, world_size: int) -> Quota:
         return self._quotas(world_size)[rank]
@@ -84,9 +92,14 @@ class InFlight:
         due = [sum(group < self.due_below for group in share) for share in shares]
         return shares if all(due[rank] <= count <= len(shares[rank]) for rank, count in enumerate(counts)) else None
 
-    def split(self, episodes: Episodes, world_size: int) -> tuple[Episodes, Episodes]:
-        """From all ranks' episodes, return the groups that fill the quotas, and the others, both oldest first."""
+    def split(self, episodes: Episodes, carried: Episodes, world_size: int) -> tuple[Episodes, Episodes]:
+        """From all ranks' episodes, return the groups that fill the quotas, and the others, both oldest first.
+
+        The others include those of the `carried` groups that had no part in this round.
+        """
         members = _members(episodes.infos)
+        if left_out := [row for row, group in enumerate(carried.groups) if group not in members]:
+            episodes = Episodes.concatenate([episodes, carried.select(left_out)])
         finished = {group for quota in self._quotas(world_size) for group in quota.finished(members)}
         rows = sorted(range(len(episodes)), key=episodes.groups.__getitem__)
         return (

@@ -82,6 +82,7 @@ PPO = """--algorithm ppo --critic.lr 1e-3 --critic.solo-steps 1 --optim.ppo-epoc
         (PPO, "critic_update", 3),  # the policy has changed by then, so the step is finished first
         ("--algorithm dapo --reward.functions {here}/reward.py:by_row", "update", 2),
         (f"{LONGER} --rollout.extra-groups 6", "update", 2),
+        ("--rollout.extra-groups auto --rollout.extra-rounds 1", "update", 2),
         (f"{PPO} --rollout.max-new-tokens 20 --rollout.extra-groups 3 --rollout.extra-rounds 1", "critic_update", 3),
         (f"{tiny.supervised('sft', '{here}')} --optim.schedule linear", "update", 2),
         (f"{tiny.supervised('reward_model', '{here}')} --optim.warmup-steps 3", "update", 2),

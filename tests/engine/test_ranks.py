@@ -98,11 +98,14 @@ CARRIED = {
     "carried": (f"{LONG} {LEAN} {COMMON} --rollout.extra-groups 5 --rollout.max-staleness 2 --run.steps 5", "record"),
     "carried-few": (f"{LONG} --rollout.prompts-per-step 1 --rollout.extra-groups 4 --run.steps 6", None),
 }
+AUTO = {
+    "auto": ("--rollout.prompts-per-step 2 --rollout.extra-groups auto --rollout.max-staleness 2 --run.steps 4", None)
+}
 HYBRID = {name: (f"{flags} --system.sharding hybrid", patch) for name, (flags, patch) in AUDITED.items()}
 RUNS = {
-    1: SCHEDULES | FEW | RECORDED,
+    1: SCHEDULES | FEW | RECORDED | AUTO,
     2: {name: (flags, None) for name, (flags, _) in AUDITED.items()} | FEW,
-    3: SCHEDULES | FEW | RECORDED | OTHERS | CARRIED,
+    3: SCHEDULES | FEW | RECORDED | OTHERS | CARRIED | AUTO,
     "2 nodes": HYBRID
     | FEW
     | {"ppo": (f"{FAMILY['ppo'][0]} --system.sharding hybrid", "record")}
@@ -153,6 +156,12 @@ def test_no_thread_of_gloo_is_left_to_abort_the_exit(launch, ranks, count):
 
 def test_more_ranks_than_episodes_or_held_out_rows(launch, folder):
     tiny.Run(launch(3) / "few").assert_same(tiny.Run(launch(1) / "few"), folder)
+
+
+def test_automatic_extra_groups_do_not_depend_on_the_ranks(launch, folder):
+    run = tiny.Run(launch(3) / "auto")
+    assert [line["staleness"] for line in run.steps] == [0, 1, 2, 0]
+    run.assert_same(tiny.Run(launch(1) / "auto"), folder)
 
 
 def test_a_prompt_on_two_ranks_has_different_completions(launch):
