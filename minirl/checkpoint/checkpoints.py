@@ -28,7 +28,7 @@ from minirl.engine.optimizer import Optimizer
 from minirl.engine.ranks import Ranks
 from minirl.model.description import Description
 from minirl.utils.console import say
-from minirl.utils.deadline import in_background
+from minirl.utils.deadline import BackgroundThread
 from minirl.utils.errors import SharedError, UserError
 from minirl.utils.files import disk_errors, flush_to_disk
 from minirl.utils.phases import phase
@@ -99,6 +99,8 @@ class Checkpoints:
         self._ranks = ranks
         self._saves = config.run.keep_checkpoints > 0 and not config.run.trial_steps
         self._saved_at = time.monotonic()
+        # All saves share a thread. Each new one could get another of malloc's arenas, which keeps what was freed in it.
+        self._writer = BackgroundThread()
         self._writing: Future[None] = Future()
         self._writing.set_result(None)
         self._restored: Manifest | None = None
@@ -149,7 +151,7 @@ class Checkpoints:
         is_last = is_stopping or manifest.step == self._config.run.steps
         is_skipping = any(count for name, count in manifest.counters.items() if name.endswith("skipped_in_a_row"))
         trusted = is_last and not is_skipping and math.isfinite(metrics.get("eval_loss") or 0)
-        self._writing = in_background(lambda: self._write_watched(manifest, state, trusted))
+        self._writing = self._writer.submit(lambda: self._write_watched(manifest, state, trusted))
 
     def save_before_leaving(self, metrics: dict[str, Any], state: Any, is_healthy: bool) -> None:
         """Save and wait. A run that `is_healthy` leaves for a signal, and any other for an error."""

@@ -1,10 +1,12 @@
 """Resumed = unbroken, on one rank."""
 
+import gc
 import itertools
 import json
 import os
 import shutil
 import signal
+import threading
 import time
 
 import pytest
@@ -274,3 +276,18 @@ def test_an_older_checkpoint_that_cannot_be_read_stops_a_resume_before_anything_
 def test_a_run_that_refuses_long_prompts_may_drop_them_on_a_resume(train):
     train("--run.steps", 1, "--data.long-prompts", "refuse")
     assert len(train("--run.steps", 2, "--data.long-prompts", "drop").steps) == 2
+
+
+def test_a_runs_saves_share_one_thread_which_ends_with_it(train, monkeypatch):
+    threads, write = [], tensor_files.write
+
+    def noting(*arguments):
+        threads.append(threading.current_thread())
+        return write(*arguments)
+
+    monkeypatch.setattr(tensor_files, "write", noting)
+    train(*FLAGS, "--run.save-every", 2, "--data.eval")
+    first, second = threads
+    assert first is second
+    gc.collect()
+    wait_until(lambda: not first.is_alive(), seconds=10)

@@ -136,7 +136,7 @@ def test_a_new_commit_that_comes_in_part_leaves_the_whole_cached_one_in_use(
     assert f"the hub failed, so {NAME} comes from the cache" in capsys.readouterr().err
     hub.fault, hub.faulty_methods = lambda file: 401, ["HEAD", "GET"]
     hub.closing.set()  # so that the abandoned download ends
-    wait_until(lambda: not any("(run)" in thread.name for thread in set(threading.enumerate()) - earlier_threads))
+    wait_until(lambda: not any(thread.name == "background" for thread in set(threading.enumerate()) - earlier_threads))
     download._silent_hubs.clear()
     assert read_source("model.path", NAME).commit == "a" * 40  # though the cache's own ref has moved
 
