@@ -59,8 +59,8 @@ def summarise(folder: Path, answers: list[str]) -> dict[str, Any]:
     samples = read_lines(folder / "eval_samples.jsonl")
 
     def accuracy(step: int) -> float:
-        texts = [sample["completion"] for sample in samples if sample["step"] == step]
-        return statistics.fmean(mark(texts, answers)["any_format"])
+        texts = {sample["row_number"]: sample["completion"] for sample in samples if sample["step"] == step}
+        return statistics.fmean(mark(list(texts.values()), [answers[row - 1] for row in texts])["any_format"])
 
     seconds, tokens = (sum(line[name] for line in steps) for name in ("seconds", "completion_tokens"))
     progress = {"steps": len(steps), "seconds": round(seconds, 1), "tokens_per_second": round(tokens / seconds)}

@@ -94,9 +94,11 @@ def _oversized_step(config: Config) -> Problems:
     """Yield the largest of the settings that together take a step past a limit."""
     rollout, values = config.rollout, flatten(config)
     if rollout.groups_in_flight * rollout.group_size > MAX_STEP_EPISODES:
-        extra = "rollout.max_staleness" if rollout.extra_groups == "auto" else "rollout.extra_groups"
+        extra, groups = "rollout.extra_groups", "(rollout.prompts_per_step + rollout.extra_groups)"
+        if rollout.samples_ahead:
+            extra, groups = "rollout.max_staleness", "rollout.prompts_per_step x (rollout.max_staleness + 1)"
         name = max(("rollout.prompts_per_step", "rollout.group_size", extra), key=values.__getitem__)
-        product = "(rollout.prompts_per_step + rollout.extra_groups) x rollout.group_size"
+        product = f"{groups} x rollout.group_size"
         yield name, f"lower: the limit for a step is {MAX_STEP_EPISODES:,} episodes, which are {product}"
     if config.optim.updates_per_step > MAX_STEP_UPDATES:
         name = max(("optim.mini_batches", "optim.ppo_epochs"), key=values.__getitem__)
@@ -139,7 +141,7 @@ def _rl_conflicts(config: Config, needs_rewards: bool) -> Problems:
     if rollout.extra_rounds and (rollout.group_size < 2 or lacks_rewards):
         rule = "0 unless there is a reward and rollout.group_size is at least 2: every group would be replaced"
         yield "rollout.extra_rounds", rule
-    if rollout.extra_groups == "auto" and not rollout.max_staleness:
+    if rollout.samples_ahead and not rollout.max_staleness:
         yield "rollout.max_staleness", "at least 1 with partial rollouts"
     limit = rollout.max_extra_groups
     if rollout.extra_groups != "auto" and rollout.extra_groups > limit:

@@ -256,7 +256,12 @@ class RolloutConfig:
     extra_groups: Auto | int = 0
     """Partial rollouts: groups in flight beyond a step's. 0 is off, and auto samples max_staleness steps ahead."""
     max_staleness: int = setting(4, used_if=lambda config: config.rollout.extra_groups != 0)
-    """The most steps for which a group stays a partial rollout. Then a step waits for it."""
+    """With partial rollouts, the most steps from a token's sampling to its training."""
+
+    @property
+    def samples_ahead(self) -> bool:
+        """Whether one step samples the groups of the next `max_staleness` steps too, to their end."""
+        return self.extra_groups == "auto"
 
     @property
     def max_extra_groups(self) -> int:
@@ -494,7 +499,7 @@ class RunConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class SystemConfig:
-    """How the machines are used. These change results by rounding at most, except with partial rollouts."""
+    """How the machines are used. These change results by rounding at most, except with a number of extra groups."""
 
     sharding: Sharding = "full"
     """Shard over all ranks, or (hybrid) within each node, with a replica on every node."""
@@ -559,6 +564,11 @@ class Config:
     def has_reward(self) -> bool:
         """Whether anything may score an episode: a reward function, a reward model or the environment."""
         return bool(self.reward.functions or self.reward.model or self.environment.gives_rewards)
+
+    @property
+    def pins_groups(self) -> bool:
+        """Whether a partial rollout stays on its rank, where its environment's instances are."""
+        return bool(self.environment.factory) and not self.rollout.samples_ahead
 
     @property
     def rescores_samples(self) -> bool:

@@ -164,10 +164,10 @@ def _plain_round(parts: Parts, config: Config, state: State, step: int) -> _Roun
 
 
 def _partial_round(parts: Parts, config: Config, state: State, step: int) -> _Round:
-    """Sample more groups than a step needs until enough have finished, and leave the others in the state."""
+    """Sample more groups than a step needs, return a step's worth that have finished, and keep the rest as state."""
     carried, ranks = state.partial_rollouts, parts.ranks
     flight = partial.InFlight.of(carried, state.prompts_drawn, config.rollout, steps_left=config.run.steps - step)
-    flight = replace(flight, is_pinned=bool(config.environment.factory))
+    flight = replace(flight, is_pinned=config.pins_groups)
     prompts = _draw(parts, config, flight.groups)
     quota = flight.quota(ranks.rank, ranks.world_size)
     new_prompts = {group: prompts[group] for group in flight.new_groups if group in quota.groups}
@@ -176,6 +176,10 @@ def _partial_round(parts: Parts, config: Config, state: State, step: int) -> _Ro
         with phase("routes"):
             carried = ranks.fetch_routes(carried, local_rows)
     local_episodes = [carried[row] for row in local_rows]
+    lost_groups = flight.lost_to_outage(carried, parts.functions.rewards.final_scorers)
+    for episode in local_episodes:
+        if episode.group in lost_groups:
+            episode.start_again(prompts[episode.group].ids)
     local_episodes += new_episodes(new_prompts, config.rollout.group_size, config.run.seed, "train")
 
     if parts.functions.environment:

@@ -139,6 +139,35 @@ def test_a_run_goes_on_whole_once_a_reward_is_back_from_an_outage(train, tmp_pat
     assert {sample["reward"] for sample in train(*flags).samples if sample["step"] > done} == {11}
 
 
+SANDBOX = """
+import os
+class Sandbox:
+    resets = 0
+    def reset(self, seed):
+        Sandbox.resets += 1
+        if os.path.exists(__file__ + ".down") and Sandbox.resets > {healthy}: raise ConnectionError
+    def step(self, completion): return None
+    def get_reward(self): return 1
+"""
+
+
+@pytest.mark.parametrize(("healthy", "failures"), [(12, [0, 0, 0]), (27, [0, 0, 9])])
+def test_groups_start_again_if_the_environment_failed_on_a_whole_steps(train, tmp_path, healthy, failures):
+    (tmp_path / "sandbox.py").write_text(SANDBOX.format(healthy=healthy))
+    (down := tmp_path / "sandbox.py.down").touch()
+    flags = f"{AUTO} --run.steps 3 --rollout.max-new-tokens 4 --environment.workers 1".split()
+    flags += ["--environment.factory", f"{tmp_path}/sandbox.py:Sandbox"]
+    if not any(failures):
+        with pytest.raises(SystemExit, match=r"^1$"):
+            train(*flags)
+        assert len(tiny.Run(tmp_path / "run").steps) == 1
+        down.unlink()
+    run = train(*flags)
+    assert [line["reward_failures"] for line in run.steps] == failures
+    assert [line["max_staleness"] for line in run.steps] == ([0, 1, 2] if any(failures) else [0, 0, 0])
+    assert [sample["group"] for sample in run.samples[::3]] == list(range(12))
+
+
 def test_groups_that_fewer_steps_leave_over_are_named(train, tmp_path, capsys):
     run = train(*CARRY.split(), "--run.save-every", 1, "--run.keep-checkpoints", 9)
     assert "untrained" not in capsys.readouterr().out

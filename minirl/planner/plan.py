@@ -192,7 +192,7 @@ class Setup:
     def episodes(self) -> int:
         """The number of episodes that a rank samples at a time, in training."""
         rollout, world_size = self.config.rollout, self.machine.world_size
-        if rollout.extra_groups and not self.config.environment.factory:  # then a group is whole on one rank
+        if rollout.extra_groups and not self.config.pins_groups:  # then a group is whole on one rank
             return math.ceil(rollout.groups_in_flight / world_size) * rollout.group_size
         if rollout.extra_groups:  # and here it also stays there, which can be less even
             whole_steps, rest = divmod(rollout.groups_in_flight, rollout.prompts_per_step)

@@ -14,7 +14,10 @@ from minirl.watchdog.progress import progress
 
 _BAR_FORMAT = "{desc:<14}{percentage:3.0f}% |{bar}| {n}/{total}, {remaining} left"
 _SECONDS_BETWEEN_DRAWINGS = 0.2
-_new_bar = functools.partial(tqdm, bar_format=_BAR_FORMAT, mininterval=0, leave=False, dynamic_ncols=True)
+_SMOOTHING = 0.1  # the time left goes by about the last ten steps, since with partial rollouts only some of them sample
+_new_bar = functools.partial(
+    tqdm, bar_format=_BAR_FORMAT, mininterval=0, smoothing=_SMOOTHING, leave=False, dynamic_ncols=True
+)
 
 
 @contextlib.contextmanager

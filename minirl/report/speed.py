@@ -109,8 +109,14 @@ class Speed:
         return metrics
 
     def totals(self) -> Reading:
-        """Return the sums over the steps, leaving out a traced one, and the first, which compiles, if others follow."""
-        return _sum(self._readings[1:] or self._readings)
+        """Return the sums over the steps, leaving out a traced one, and the first, which compiles, if others follow.
+
+        The steps for which the first one sampled ahead are left out with it.
+        """
+        later = self._readings[1:]
+        if later and self._readings[0]["decode_steps"]:
+            later = list(itertools.dropwhile(lambda reading: not reading["decode_steps"], later))
+        return _sum(later or self._readings)
 
 
 def _sum(readings: Sequence[Reading]) -> Reading:

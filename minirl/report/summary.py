@@ -74,9 +74,13 @@ def _departures(config: Config) -> list[str]:
 
 
 def _settings_warnings(setup: Setup) -> Iterator[str]:
-    config = setup.config
-    if setup.samples and config.rollout.extra_groups and config.rollout.prompts_per_step < setup.machine.world_size:
-        yield "rollout.extra_groups gives each rank whole groups, and a step has fewer than there are ranks."
+    config, rollout = setup.config, setup.config.rollout
+    groups = rollout.groups_in_flight if rollout.samples_ahead else rollout.prompts_per_step
+    if setup.samples and rollout.extra_groups and groups < setup.machine.world_size:
+        yield (
+            "rollout.extra_groups gives each rank whole groups, and a step has fewer than there are ranks. "
+            "Raise rollout.prompts_per_step, so that every rank samples."
+        )
     unused = {name for name in unused_settings(config) if name not in config.kept and not name.startswith("system.")}
     if ignored := [name for name in _not_at_default(config) if name in unused]:
         yield f"these settings have no effect on this run: {', '.join(ignored)}."
@@ -123,9 +127,9 @@ def _wastes(totals: Reading, setup: Setup, plan: Plan, reward_capacity: str) -> 
 
 
 def _thin_batch(totals: Reading, setup: Setup, plan: Plan) -> _Waste:
-    """Compare the mean decode batch with one that holds all of a rank's share of a step, throughout."""
+    """Compare the mean decode batch with one that holds all that a rank has in flight, throughout."""
     rollout = setup.config.rollout
-    share = rollout.prompts_per_step * rollout.group_size / setup.machine.world_size
+    share = rollout.groups_in_flight * rollout.group_size / setup.machine.world_size
     full = min(share, MAX_DECODE_BATCH[setup.machine.device])
     batch = totals["decode_rows"] / (totals["decode_steps"] or 1)
     held_back = {limit: totals[f"held_back_by_{limit}"] for limit in ("decode_batch", "kv_pool_tokens")}

@@ -1,14 +1,14 @@
 """Partial rollouts: more groups are in flight than a step needs, and those that it leaves go on in a later one.
 
 The groups go to the ranks in turn, oldest first, unless they have to stay with an environment's instances. A rank stops
-once its share of the step's groups have finished, and among them all that may not be carried again. So it stops by
-counting, never by the clock, and needs no word from the others.
+by counting, never by the clock, and needs no word from the others. `rollout.extra_groups` chooses what it waits for:
 
-A sequence that is left unfinished has to be prefilled again, which can cost more than the wider batch gains. So with
-`extra_groups = "auto"` none is: one round samples the groups of several, and the next ones only hand those out.
+- With a number, its share of a step's groups, and among them all that may not be carried again. The sequences that it
+  leaves unfinished are prefilled again in the next step.
+- With `"auto"`, all of its groups. One round thus samples for several, and the following ones only hand groups out.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -63,14 +63,31 @@ class InFlight:
         With `"auto"`, all of a round's groups are due, and it draws none while the oldest carried ones can fill it.
         """
         carried_groups, per_step = sorted(set(carried.groups)), config.prompts_per_step
-        finishes_all = config.extra_groups == "auto"
-        if finishes_all and len(carried_groups) >= per_step:
-            return cls(carried_groups[:per_step], range(prompts_drawn, prompts_drawn), per_step, prompts_drawn)
+        if config.samples_ahead and len(carried_groups) >= per_step:
+            no_groups = range(prompts_drawn, prompts_drawn)
+            return cls(carried_groups[:per_step], no_groups, per_step, due_below=prompts_drawn)
         groups_done = prompts_drawn - len(carried_groups)
         in_flight = min(config.groups_in_flight, per_step * (1 + steps_left))
         new_groups = range(prompts_drawn, max(prompts_drawn, groups_done + in_flight))
-        due_below = groups_done + config.groups_in_flight - per_step * config.max_staleness
-        return cls([*carried_groups, *new_groups], new_groups, per_step, new_groups.stop if finishes_all else due_below)
+        if config.samples_ahead:
+            due_below = new_groups.stop
+        else:
+            due_below = groups_done + config.groups_in_flight - per_step * config.max_staleness
+        return cls([*carried_groups, *new_groups], new_groups, per_step, due_below)
+
+    def lost_to_outage(self, carried: Episodes, final_scorers: Collection[str]) -> set[int]:
+        """Return the groups that have to start again, since each episode failed in a scorer that cannot be asked twice.
+
+        A step that has only such groups stops the run, and would do so after every resume. Too few to fill a step keep
+        their failures, from which the policy is meant to learn.
+        """
+        members = _members(carried.infos)
+        lost = {
+            group
+            for group in members.keys() & self.groups
+            if all(info.finish and info.failures.keys() & final_scorers for info in members[group])
+        }
+        return lost if len(lost) >= self.prompts_per_step else set()
 
     def quota(self, rank: int, world_size: int) -> Quota:
         return self._quotas(world_size)[rank]

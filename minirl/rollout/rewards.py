@@ -54,6 +54,11 @@ class Rewards:
         settings = {"reward.concurrency" if signature.is_async else "reward.workers" for signature in self.signatures}
         return " or ".join(sorted(settings))
 
+    @property
+    def final_scorers(self) -> set[str]:
+        """The names, among scores and failures, of the environment and its instances, which cannot be asked again."""
+        return {ENVIRONMENT, *(names[number] for number in self.on_instances for names in (self.specs, self.names))}
+
     def scorers(self, config: Config) -> list[str]:
         """Return the names, among an episode's scores, of all that add to its reward."""
         others = {ENVIRONMENT: config.environment.gives_rewards, REWARD_MODEL: config.reward.model}
@@ -133,8 +138,7 @@ class RewardCalls:
         self._rewards, self._episodes, self._prompts = rewards, episodes, prompts
         self._groups = {group[0].group: group for group in by_group(episodes)}
         self._calls: list[_PendingCall] = []
-        # The verdicts of the environment and its instances stay, since those cannot be asked again.
-        final = {ENVIRONMENT, *(names[n] for n in rewards.on_instances for names in (rewards.specs, rewards.names))}
+        final = rewards.final_scorers
         failed = {episode.group for episode in episodes if episode.failures.keys() - final}
         self._to_come = Counter(episode.group for episode in episodes if not episode.finish or episode.group in failed)
         for episode in episodes:

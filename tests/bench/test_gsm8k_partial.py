@@ -24,10 +24,11 @@ def test_a_run_is_evaluated_after_its_seconds_and_is_not_made_twice(load_script,
 
 def test_each_text_is_marked_against_its_own_answer(load_script, tmp_path):
     steps = [{"step": 0}, *({"step": step, "seconds": 2, "completion_tokens": 30 * step} for step in (1, 2))]
-    texts = [(0, "It is 2."), (0, "It is 1."), (2, r"\boxed{1}, not 2"), (2, "So 2")]
+    texts = [(0, 1, "It is 2."), (0, 3, "It is 1."), (2, 1, r"\boxed{1}, not 2"), (2, 3, "So 2")]  # row 2 is too long
+    samples = [{"step": step, "row_number": row, "completion": text} for step, row, text in texts]
     tiny.write_rows(tmp_path / "metrics.jsonl", steps)
-    tiny.write_rows(tmp_path / "eval_samples.jsonl", [{"step": step, "completion": text} for step, text in texts])
-    result = load_script("gsm8k_partial").summarise(tmp_path, ["#### 1", "#### 2"])
+    tiny.write_rows(tmp_path / "eval_samples.jsonl", samples)
+    result = load_script("gsm8k_partial").summarise(tmp_path, ["#### 1", "#### 5", "#### 2"])
     assert result == {"steps": 2, "seconds": 4, "tokens_per_second": 22, "at_start": 0, "accuracy": 1}
 
 
