@@ -172,10 +172,11 @@ def _partial_round(parts: Parts, config: Config, state: State, step: int) -> _Ro
     quota = flight.quota(ranks.rank, ranks.world_size)
     new_prompts = {group: prompts[group] for group in flight.new_groups if group in quota.groups}
     local_rows = [row for row, group in enumerate(carried.groups) if group in quota.groups]
+    with_local_routes = carried
     if parts.policy.model.replays:
         with phase("routes"):
-            carried = ranks.fetch_routes(carried, local_rows)
-    local_episodes = [carried[row] for row in local_rows]
+            with_local_routes = ranks.fetch_routes(carried, local_rows)
+    local_episodes = [with_local_routes[row] for row in local_rows]
     lost_groups = flight.lost_to_outage(carried, parts.functions.rewards.final_scorers)
     for episode in local_episodes:
         if episode.group in lost_groups:
@@ -187,7 +188,7 @@ def _partial_round(parts: Parts, config: Config, state: State, step: int) -> _Ro
     has_enough = quota.watch(local_episodes)
     with phase("rollout"):
         episodes = sample_and_exchange(parts.sampler, parts.functions, ranks, local_episodes, prompts, has_enough)
-    finished, others = flight.split(episodes, state.partial_rollouts, ranks.world_size)
+    finished, others = flight.split(episodes, carried, ranks.world_size)
     finished = with_model_rewards(parts.functions.reward_model_reader, parts.reward_model, finished, prompts)
     return finished, prompts, replace(state, prompts_drawn=flight.new_groups.stop, partial_rollouts=others)
 
