@@ -1,3 +1,6 @@
+import itertools
+from types import SimpleNamespace
+
 import pytest
 
 from tests import tiny
@@ -10,10 +13,11 @@ def test_a_run_is_evaluated_after_its_seconds_and_is_not_made_twice(load_script,
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"question": f"w{n}", "answer": "#### 1"} for n in range(10, 16)])
     flags = [script.RECIPE, f"--data.train={rows}", f"--data.eval={rows}", f"--model.path={folder}", *script.ENDLESS]
     flags, run = [*flags, *SHORT.split(), script.WAYS["partial"]], tmp_path / "run"
+    monkeypatch.setattr(script, "time", SimpleNamespace(perf_counter=itertools.count(step=0.2).__next__))
     result = script.result_of(0.5, flags, run, answers)
     steps = tiny.Run(run).steps
     assert steps[0]["prompts_drawn"] == 10 and result["steps"] == len(steps)
-    assert sum(line["seconds"] for line in steps[:-1]) < 0.5
+    assert len(steps) == 3  # by the script's clock, the second ends at 0.4 s and the third at 0.6 s
     assert [sample["step"] for sample in script.read_lines(run / "eval_samples.jsonl")] == [0] * 6 + [len(steps)] * 6
 
     monkeypatch.delattr(script, "train_for")
