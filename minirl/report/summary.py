@@ -134,12 +134,9 @@ def _thin_batch(totals: Reading, setup: Setup, plan: Plan) -> _Waste:
     batch = totals["decode_rows"] / (totals["decode_steps"] or 1)
     held_back = {limit: totals[f"held_back_by_{limit}"] for limit in ("decode_batch", "kv_pool_tokens")}
     limit = max(held_back, key=lambda limit: held_back[limit])
-    most_in_flight = rollout.prompts_per_step + rollout.max_extra_groups
     if sum(held_back.values()) > totals["decode_steps"] / 3:
         remedy = f"Others were waiting, so if memory allows, raise system.{limit}"
-    elif rollout.extra_groups and rollout.groups_in_flight < most_in_flight:
-        remedy = "Raise rollout.extra_groups, to carry long completions into later steps"
-    else:
+    else:  # more partial rollouts would fill the batch too, but they cost accuracy on GSM8K
         remedy = "A higher rollout.prompts_per_step samples more in the time that the longest completion takes"
     what = f"decoding a batch that held {batch:.1f} sequences on average, of {full:.0f}"
     return _Waste(totals["decode_seconds"] * (1 - batch / full), what, remedy)

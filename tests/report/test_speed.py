@@ -93,8 +93,7 @@ ONE_STEP_STALE = "--rollout.max-new-tokens 400 --rollout.max-staleness 1"
     [
         ("--rollout.max-new-tokens 400", "A higher rollout.prompts_per_step"),
         ("--rollout.max-new-tokens 16384 --system.kv-pool-tokens 20000", "A higher rollout.prompts_per_step"),
-        (f"{ONE_STEP_STALE} --rollout.extra-groups 4", "A higher rollout.prompts_per_step"),
-        (f"{ONE_STEP_STALE} --rollout.extra-groups 1", "Raise rollout.extra_groups,"),
+        (f"{ONE_STEP_STALE} --rollout.extra-groups 1", "A higher rollout.prompts_per_step"),
         (f"{ONE_STEP_STALE} --rollout.extra-groups auto", "A higher rollout.prompts_per_step"),
         (f"{ONE_STEP_STALE} --rollout.extra-groups auto --system.decode-batch 3 --run.steps 2", "on average, of 24."),
         ("--rollout.max-new-tokens 100 --system.decode-batch 3", "system.decode_batch"),
