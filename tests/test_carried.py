@@ -151,12 +151,22 @@ class Sandbox:
 """
 
 
-@pytest.mark.parametrize(("healthy", "failures"), [(12, [0, 0, 0]), (27, [0, 0, 9])])
-def test_groups_start_again_if_the_environment_failed_on_a_whole_steps(train, tmp_path, healthy, failures):
+@pytest.mark.parametrize(
+    ("extra", "healthy", "failures", "staleness"),
+    [
+        ("auto", 12, [0, 0, 0], [0, 0, 0]),  # each step starts its own groups again
+        (8, 12, [0, 0, 0], [0, 0, 1]),  # step 2 starts those of both
+        ("auto", 27, [0, 0, 9], [0, 1, 2]),
+        (8, 27, [0, 0, 9], [0, 1, 2]),
+    ],
+)
+def test_groups_start_again_if_the_environment_failed_on_a_whole_steps(
+    train, tmp_path, extra, healthy, failures, staleness
+):
     (tmp_path / "sandbox.py").write_text(SANDBOX.format(healthy=healthy))
     (down := tmp_path / "sandbox.py.down").touch()
     flags = f"{AUTO} --run.steps 3 --rollout.max-new-tokens 4 --environment.workers 1".split()
-    flags += ["--environment.factory", f"{tmp_path}/sandbox.py:Sandbox"]
+    flags += ["--environment.factory", f"{tmp_path}/sandbox.py:Sandbox", "--rollout.extra-groups", extra]
     if not any(failures):
         with pytest.raises(SystemExit, match=r"^1$"):
             train(*flags)
@@ -164,7 +174,7 @@ def test_groups_start_again_if_the_environment_failed_on_a_whole_steps(train, tm
         down.unlink()
     run = train(*flags)
     assert [line["reward_failures"] for line in run.steps] == failures
-    assert [line["max_staleness"] for line in run.steps] == ([0, 1, 2] if any(failures) else [0, 0, 0])
+    assert [line["max_staleness"] for line in run.steps] == staleness
     assert [sample["group"] for sample in run.samples[::3]] == list(range(12))
 
 
