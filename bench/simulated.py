@@ -3,6 +3,7 @@
     python bench/simulated.py RANKS [RECIPE] --run.trial-steps 2 [--section.key VALUE ...]
 
 torch's fake process group stands in for NCCL, and the other ranks are taken to have what this one has.
+Each rank counts as a node of its own, so the plan has all of this host's memory, and expects the network's speed.
 The console shows the same lines as a trial of `minirl train`.
 """
 

@@ -88,6 +88,12 @@ def evaluation_bytes(setup: Setup) -> float:
     return in_arrays + in_lists * _LIST_TOKEN_BYTES
 
 
+def portable_logit_bytes(learns: bool, with_entropy: bool) -> int:
+    """Return what the uncompiled head holds for each logit of a chunk, since its intermediate results are in fp32."""
+    scoring = 4 * (5 if with_entropy else 3)
+    return scoring + 4 + 1 if learns else scoring  # one more, and the targets' mask
+
+
 def _add(*parts: Bytes) -> Bytes:
     total: Bytes = {}
     for part in parts:
@@ -213,7 +219,7 @@ class _Memory:
         in_a_layer = 4 * hidden + (2 if self._compiled else 4) * self._mlp_tensor(model_config, tokens)
         in_a_layer += self._lora_sums(model_config, tokens) + self._pair_tensor(model_config, tokens)
         in_a_layer = max(in_a_layer, self._scan(model_config, tokens, math.ceil(tokens / DELTANET_CHUNK)))
-        in_the_head = 3 * hidden + self._logits(model_config, tokens) * (4 if self._compiled else 16)
+        in_the_head = 3 * hidden + self._logits(model_config, tokens) * self._logit_bytes(role, learns=False)
         gathering_the_root = self._setup.sizes[role].sharded.root * self._itemsize
         is_offloaded = role in self._setup.frozen_models and plan.frozen_models == "host"
         return {
@@ -378,10 +384,17 @@ class _Memory:
         """Count what the head holds as it learns: a chunk of logits, its gradient, and any softmax that it keeps."""
         model_config, itemsize = self._setup.model_configs[role], self._itemsize
         elements, logits = _learning_head_elements(model_config), self._logits(model_config, tokens)
+        chunk = logits * self._logit_bytes(role, learns=True)
         if self._plan.head_logits == "keep" and self._setup.can_keep_logits(role):
             softmax = tokens * model_config.vocab_size * itemsize
-            return softmax + max(logits * (4 if self._compiled else 24), elements * (4 + itemsize))
-        return elements * 4 + max(logits * (4 + itemsize if self._compiled else 24), elements * itemsize)
+            return softmax + max(chunk, elements * (4 + itemsize))
+        gradient = logits * itemsize if self._compiled else 0  # the portable path's comes after its peak
+        return elements * 4 + max(chunk + gradient, elements * itemsize)
+
+    def _logit_bytes(self, role: Role, learns: bool) -> int:
+        """Count what the head holds for each logit of a chunk. Compiled, that is only the logit."""
+        with_entropy = role == "policy" and self._setup.samples and self._setup.config.loss.entropy_coef > 0
+        return 4 if self._compiled else portable_logit_bytes(learns, with_entropy)
 
     def _logits(self, model_config: Architecture, tokens: int) -> int:
         """Return the number of logits in one chunk of the head."""
