@@ -89,9 +89,11 @@ def evaluation_bytes(setup: Setup) -> float:
 
 
 def portable_logit_bytes(learns: bool, with_entropy: bool) -> int:
-    """Return what the uncompiled head holds for each logit of a chunk, since its intermediate results are in fp32."""
-    scoring = 4 * (5 if with_entropy else 3)
-    return scoring + 4 + 1 if learns else scoring  # one more, and the targets' mask
+    """Return the uncompiled head's peak, in bytes for each logit. Its intermediate results are like logits in fp32."""
+    fp32_tensors = 5 if with_entropy else 3
+    if learns:  # the backward pass holds one more, and a bool mask of the targets
+        return 4 * (fp32_tensors + 1) + 1
+    return 4 * fp32_tensors
 
 
 def _add(*parts: Bytes) -> Bytes:
@@ -393,7 +395,7 @@ class _Memory:
 
     def _logit_bytes(self, role: Role, learns: bool) -> int:
         """Count what the head holds for each logit of a chunk. Compiled, that is only the logit."""
-        with_entropy = role == "policy" and self._setup.samples and self._setup.config.loss.entropy_coef > 0
+        with_entropy = role == "policy" and self._setup.has_entropy_bonus
         return 4 if self._compiled else portable_logit_bytes(learns, with_entropy)
 
     def _logits(self, model_config: Architecture, tokens: int) -> int:
