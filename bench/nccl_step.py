@@ -31,11 +31,12 @@ def train(flags: list[str], world_size: int) -> dict[str, Any]:
     """Each rank is a node with a torchrun of its own. NCCL lets ranks share a GPU if it takes them for two hosts."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
+    program = BENCH / "plain_linears.py" if world_size == 1 else BENCH.parent / "train.py"
     with tempfile.TemporaryDirectory() as run_dir, contextlib.ExitStack() as stack:
         agents = []
         for rank in range(world_size):
             meeting = f"--nnodes={world_size} --node-rank={rank} --master-addr=127.0.0.1 --master-port={port}"
-            command = [sys.executable, "-m", "torch.distributed.run", *meeting.split(), BENCH.parent / "train.py"]
+            command = [sys.executable, "-m", "torch.distributed.run", *meeting.split(), program]
             nccl = {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
             agent = subprocess.Popen([*command, *flags, f"--run.dir={run_dir}"], env=os.environ | nccl, stdout=2)
             agents.append(stack.enter_context(agent))
