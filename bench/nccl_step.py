@@ -6,6 +6,7 @@
 The two ranks gather every block around each use, which is the schedule with the most traffic. They share one GPU and
 talk over loopback sockets, so this tests streams and ordering at a real size, and says nothing of speed. A weight
 that arrived late or stale would show in `logprob_gap`: the script exits with 1 if that is over a tenth larger.
+The lone rank runs `plain_linears.py` in place of `train.py`, so that it rounds as two ranks do.
 """
 
 import argparse

@@ -1,7 +1,9 @@
 import contextlib
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -18,7 +20,8 @@ def forked(command, env, stdout):
 
 def test_two_ranks_take_the_steps_of_one(load_script, workloads, monkeypatch, capsys):
     script = load_script("nccl_step")
-    monkeypatch.setattr(script.subprocess, "Popen", forked)
+    popen = mock.Mock(side_effect=forked)
+    monkeypatch.setattr(script.subprocess, "Popen", popen)
     monkeypatch.setattr(
         sys, "argv", [script.__file__, "tiny", "--steps=2", f"--folder={workloads}", "--reward.workers=1"]
     )
@@ -26,3 +29,5 @@ def test_two_ranks_take_the_steps_of_one(load_script, workloads, monkeypatch, ca
     two, one = map(json.loads, capsys.readouterr().out.splitlines())
     assert (two["ranks"], one["ranks"], len(two["logprob_gap"])) == (2, 1, 2)
     assert two["grad_norm"] == pytest.approx(one["grad_norm"], rel=1e-3)
+    programs = [part.name for call in popen.call_args_list for part in call.args[0] if isinstance(part, Path)]
+    assert programs == ["train.py", "train.py", "plain_linears.py"]
