@@ -78,7 +78,7 @@ def _softmax(job: Job[Any], role: Role, ranks: Ranks) -> Softmax:
     config, vocab_size = job.config, job.sources[role].model_config.vocab_size
     if config.method.is_supervised:  # over ids that cannot be decoded too, since other samplers do not rule them out
         return Softmax(1.0, range(vocab_size), vocab_size, ranks.device)
-    with_entropy = role == "policy" and config.loss.entropy_coef > 0
+    with_entropy = role == "policy" and config.has_entropy_bonus
     return Softmax(config.rollout.temperature, job.sources["policy"].token_ids, vocab_size, ranks.device, with_entropy)
 
 

@@ -566,6 +566,11 @@ class Config:
         return bool(self.reward.functions or self.reward.model or self.environment.gives_rewards)
 
     @property
+    def has_entropy_bonus(self) -> bool:
+        """Whether the policy's loss needs each token's entropy from the head."""
+        return _is_rl(self) and self.loss.entropy_coef > 0
+
+    @property
     def pins_groups(self) -> bool:
         """Whether a partial rollout stays on its rank, where its environment's instances are."""
         return bool(self.environment.factory) and not self.rollout.samples_ahead

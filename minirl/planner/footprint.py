@@ -89,7 +89,7 @@ def evaluation_bytes(setup: Setup) -> float:
 
 
 def portable_logit_bytes(learns: bool, with_entropy: bool) -> int:
-    """Return the uncompiled head's peak, in bytes for each logit. Its intermediate results are like logits in fp32."""
+    """Return the uncompiled head's peak, in bytes for each logit. Each of its temporaries is an fp32 chunk."""
     fp32_tensors = 5 if with_entropy else 3
     if learns:  # the backward pass holds one more, and a bool mask of the targets
         return 4 * (fp32_tensors + 1) + 1
@@ -395,7 +395,7 @@ class _Memory:
 
     def _logit_bytes(self, role: Role, learns: bool) -> int:
         """Count what the head holds for each logit of a chunk. Compiled, that is only the logit."""
-        with_entropy = role == "policy" and self._setup.has_entropy_bonus
+        with_entropy = role == "policy" and self._setup.config.has_entropy_bonus
         return 4 if self._compiled else portable_logit_bytes(learns, with_entropy)
 
     def _logits(self, model_config: Architecture, tokens: int) -> int:

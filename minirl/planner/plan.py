@@ -217,11 +217,6 @@ class Setup:
         return self.config.optim.updates_per_step > 1 or self.config.rescores_samples
 
     @property
-    def has_entropy_bonus(self) -> bool:
-        """Whether the policy's loss needs each token's entropy from the head."""
-        return self.samples and self.config.loss.entropy_coef > 0
-
-    @property
     def replayed_routes(self) -> RouteFormat | None:
         """The format of the policy's routes, if the trainer replays the sampler's."""
         replays = self.samples and self.config.rollout.routing_replay
@@ -262,7 +257,7 @@ class Setup:
 
     def can_keep_logits(self, role: Role) -> bool:
         """Return whether `system.head_logits` matters to a learner. An entropy's gradient needs the logits again."""
-        return not self.model_configs[role].scalar and not self.has_entropy_bonus
+        return not self.model_configs[role].scalar and not self.config.has_entropy_bonus
 
     def has_whole_base(self, role: Role) -> bool:
         """Return whether a model's frozen base is whole on each rank, for the sampler or as the only shard."""
